@@ -1,0 +1,3 @@
+from loraplex.launch.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Finds, reads and checks adapter folders, and keeps them in host memory."""

@@ -1,0 +1,19 @@
+"""Where Loraplex keeps what it can make again, such as compiled kernels."""
+
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+
+
+@cache
+def cache_root() -> Path:
+    """~/.cache/loraplex, or a fresh private folder where the home cannot be written."""
+    try:
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loraplex")
+        root.mkdir(parents=True, exist_ok=True)
+        if os.access(root, os.W_OK):
+            return root
+    except (OSError, RuntimeError):
+        pass
+    return Path(tempfile.mkdtemp(prefix="loraplex-cache-"))

@@ -1,0 +1,259 @@
+"""The engine's loop: take messages, schedule, run, emit. It owns all that changes."""
+
+import contextlib
+import logging
+import math
+import queue
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+from loraplex.engine.assembly import assemble
+from loraplex.engine.intake import Intake, Prepared
+from loraplex.engine.request import Output, Request, Update
+from loraplex.engine.sample import Sample
+from loraplex.errors import (
+    InvalidArgumentError,
+    LoraplexError,
+    UnavailableError,
+    as_loraplex_error,
+    shown,
+)
+from loraplex.kernels.batching import Run
+from loraplex.kernels.layout import PAGE_TOKENS
+from loraplex.kernels.tiling import PlacedAdapter
+from loraplex.models.runner import Work
+from loraplex.scheduling.pages import PageTable
+from loraplex.scheduling.scheduler import Piece, Plan, Scheduler, Sequence
+from loraplex.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Job:
+    """A request, from its arrival to its end."""
+
+    request: Request
+    adapter_name: str
+    timeout: float
+    deadline: float
+    samples: list[Sample] = field(default_factory=list)  # none until it is prepared
+
+
+class _Ready(NamedTuple):
+    job: _Job
+    outcome: Prepared | Exception
+
+
+class _Abort(NamedTuple):
+    request: Request
+
+
+class Engine:
+    """One base model on one device.
+
+    `submit`, `abort`, `tokenize`, `adapters` and `info` may be called from any thread. Call
+    `step` and `generate` from the thread that made the engine. `sharers` is the number of
+    engines on the device, among which the settings' memory and threads are shared out.
+    """
+
+    def __init__(self, settings: Settings, device: str = "auto", sharers: int = 1) -> None:
+        self._settings = settings
+        self._parts = parts = assemble(settings, device, sharers)
+        self._intake = Intake(parts)
+        pages = PageTable(len(parts.runner.pool.pages))
+        self._scheduler = Scheduler(pages, PAGE_TOKENS, parts.max_batch_tokens)
+        self._inbox: queue.SimpleQueue[_Job | _Ready | _Abort] = queue.SimpleQueue()
+        self._jobs: dict[Request, _Job] = {}
+        self._samples: dict[Sequence, Sample] = {}  # those in the scheduler
+        self._placed: dict[str, PlacedAdapter] = {}  # by digest
+        self._updates: list[Update] = []
+        self._next_deadline = math.inf
+        self._num_steps = self._most_adapters = 0
+
+    def submit(self, request: Request) -> None:
+        """Raises for bad sampling keys, or when full. Other faults come in the request's update."""
+        params, name = self._intake.read_sampling(request)
+        if request in self._jobs:
+            raise InvalidArgumentError("that Request object is already in the engine")
+        if len(self._jobs) - len(self._scheduler.running) >= self._settings.max_queue:
+            raise UnavailableError(f"{self._settings.max_queue} requests are waiting: try later")
+        timeout = params.timeout_s or self._settings.timeout
+        job = _Job(request, name, timeout, time.monotonic() + timeout)
+        self._inbox.put(job)
+        self._intake.start(request, params, name, lambda done: self._inbox.put(_Ready(job, done)))
+
+    def abort(self, request: Request) -> None:
+        """Frees the request's memory before the next step. It gets no more updates."""
+        self._inbox.put(_Abort(request))
+
+    def step(self, wait: float = 0.1) -> list[Update]:
+        """One forward pass. With nothing to run, it first waits up to `wait` seconds for work."""
+        self._read_inbox(0 if self._samples else wait)
+        self._expire()
+        plan = self._scheduler.schedule()
+        try:
+            self._run(plan)
+        except Exception as error:
+            log.exception("a step failed")
+            for piece in plan.pieces:
+                if sample := self._samples.get(piece.sequence):
+                    self._fail(self._jobs[sample.prepared.request], error)
+        updates, self._updates = self._updates, []
+        return updates
+
+    def generate(self, requests: Iterable[Request]) -> list[list[Output]]:
+        """Runs the requests together, and returns each one's samples. Raises the first error."""
+        samples: dict[Request, dict[int, Output]] = {request: {} for request in requests}
+        unfinished = set(samples)
+        try:
+            for request in samples:
+                self.submit(request)
+            while unfinished:
+                for update in self.step():
+                    if update.error:
+                        raise update.error
+                    for output in update.outputs:
+                        whole = samples[update.request].setdefault(output.index, output)
+                        if whole is not output:
+                            whole.extend(output)
+                    if update.final:
+                        unfinished.remove(update.request)
+        finally:
+            for request in unfinished:
+                self.abort(request)
+        return [[outputs[i] for i in sorted(outputs)] for outputs in samples.values()]
+
+    def tokenize(self, request: Request) -> list[int]:
+        return self._parts.tokenizer.encode(request)
+
+    def adapters(self) -> list[dict[str, Any]]:
+        return self._parts.adapters.describe()
+
+    def info(self) -> dict[str, Any]:
+        parts, scheduler, pages = self._parts, self._scheduler, self._scheduler.pages
+        kernels = parts.runner.decoder.kernels
+        adapter_pages = pages.num_adapter_pages
+        return {
+            "model": self._settings.model,
+            "family": parts.config.family,
+            "context_length": parts.config.context_length,
+            "vocab_size": parts.config.vocab_size,
+            "has_chat_template": parts.tokenizer.has_chat_template,
+            "device": str(kernels.device),
+            "dtype": str(kernels.dtype).removeprefix("torch."),
+            "kernels": kernels.name,
+            "threads": parts.threads,
+            "page_bytes": parts.runner.pool.page.num_bytes,
+            "pages": pages.num_pages,
+            "kv_pages": pages.num_pages - pages.num_free - adapter_pages,
+            "adapter_pages": adapter_pages,
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting),
+            "steps": self._num_steps,
+            "preemptions": scheduler.num_preemptions,
+            "most_adapters_in_a_step": self._most_adapters,
+        }
+
+    def close(self) -> None:
+        """Ends the worker threads."""
+        self._intake.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _read_inbox(self, wait: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                message, wait = self._inbox.get(timeout=wait), 0
+                if isinstance(message, _Job):
+                    self._jobs[message.request] = message
+                    self._next_deadline = min(self._next_deadline, message.deadline)
+                elif isinstance(message, _Abort):
+                    if job := self._jobs.get(message.request):
+                        self._drop(job)
+                elif self._jobs.get(message.job.request) is message.job:
+                    self._start(message.job, message.outcome)
+
+    def _start(self, job: _Job, outcome: Prepared | Exception) -> None:
+        if isinstance(outcome, Exception):
+            self._fail(job, outcome)
+            return
+        for index in range(outcome.params.n):
+            sample = Sample(outcome, index, self._parts.tokenizer, self._parts.eos_ids)
+            job.samples.append(sample)
+            self._samples[sample.sequence] = sample
+            self._scheduler.add(sample.sequence)
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        if now < self._next_deadline:
+            return
+        for job in [job for job in self._jobs.values() if job.deadline <= now]:
+            message = f"the request passed its deadline of {job.timeout:g} s (timeout_s)"
+            self._fail(job, UnavailableError(message))
+        self._next_deadline = min((job.deadline for job in self._jobs.values()), default=math.inf)
+
+    def _run(self, plan: Plan) -> None:
+        for digest in plan.evicted:
+            self._placed.pop(digest, None)
+        if not plan.pieces:
+            return
+        works = [self._work(piece) for piece in plan.pieces]
+        results = self._parts.runner.run(works)
+        self._num_steps += 1
+        num_adapters = len({work.run.adapter for work in works} - {None})
+        self._most_adapters = max(self._most_adapters, num_adapters)
+        for piece, result in zip(plan.pieces, results, strict=True):
+            if (sample := self._samples.get(piece.sequence)) is None:
+                continue  # another sample of its request failed
+            job = self._jobs[sample.prepared.request]
+            if not result.sound:
+                source = f"adapter {shown(job.adapter_name)}" if job.adapter_name else "the model"
+                self._fail(job, LoraplexError(f"{source} gave logits that are not finite"))
+                continue
+            sample.advance(result)
+            if result.token_id is not None:
+                self._emit(job, sample)
+
+    def _work(self, piece: Piece) -> Work:
+        sample = self._samples[piece.sequence]
+        placed = None
+        if adapter := sample.prepared.adapter:
+            if adapter.digest not in self._placed:
+                pool = self._parts.runner.pool
+                self._placed[adapter.digest] = adapter.tiled.place(pool, piece.adapter_pages)
+            placed = self._placed[adapter.digest]
+        token_ids = piece.sequence.token_ids[piece.start : piece.end]
+        return sample.work(Run(token_ids, piece.start, piece.pages, placed))
+
+    def _emit(self, job: _Job, sample: Sample) -> None:
+        if sample.finished:
+            self._retire(sample)
+        final = all(sibling.finished for sibling in job.samples)
+        if final:
+            self._drop(job)
+        if job.request.stream or final:
+            samples = [sample] if job.request.stream else job.samples
+            self._updates.append(Update(job.request, [s.take_output() for s in samples], final))
+
+    def _fail(self, job: _Job, error: Exception) -> None:
+        self._drop(job)
+        self._updates.append(Update(job.request, (), True, as_loraplex_error(error)))
+
+    def _drop(self, job: _Job) -> None:
+        del self._jobs[job.request]
+        for sample in job.samples:
+            self._retire(sample)
+
+    def _retire(self, sample: Sample) -> None:
+        if self._samples.pop(sample.sequence, None):
+            self._scheduler.remove(sample.sequence)

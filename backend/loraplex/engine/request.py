@@ -1,0 +1,57 @@
+"""What goes into the engine, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from loraplex.errors import LoraplexError
+
+# One token's own entry and its likeliest alternatives, as in Triton's vLLM backend:
+# {token id: {"logprob": ..., "rank": ..., "decoded_token": ...}}
+Alternatives = dict[int, dict[str, Any]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Request:
+    """Give exactly one of `text`, `input_ids` and `messages`. The object is also its own handle."""
+
+    text: str | None = None
+    input_ids: Sequence[int] | None = None
+    messages: Sequence[Mapping[str, Any]] | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    adapter: str | None = None  # None or empty for the base model
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    stream: bool = False
+    echo: bool = False  # start the text with the prompt
+
+
+@dataclass
+class Output:
+    """What one sample has added since its last output. Unstreamed, that is the whole of it."""
+
+    index: int
+    num_input_tokens: int
+    adapter_digest: str
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    token_logprobs: list[float] | None = None
+    logprobs: list[Alternatives] | None = None
+    prompt_logprobs: list[Alternatives | None] | None = None  # the first token has none
+    finish_reason: str | None = None
+
+    def extend(self, later: "Output") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        if self.token_logprobs is not None and self.logprobs is not None:
+            self.token_logprobs += later.token_logprobs or []
+            self.logprobs += later.logprobs or []
+        self.finish_reason = later.finish_reason
+
+
+class Update(NamedTuple):
+    """News of a request. Unless it is aborted, a request gets exactly one that is final."""
+
+    request: Request
+    outputs: Sequence[Output]
+    final: bool
+    error: LoraplexError | None = None

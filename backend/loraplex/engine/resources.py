@@ -1,0 +1,91 @@
+"""Chooses the device, the kernels, and how much of the machine an instance takes."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import torch
+
+from loraplex.errors import InvalidArgumentError
+from loraplex.kernels.interface import Kernels
+from loraplex.settings import Settings
+
+_GIB = 2**30
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, number = name.partition(":")
+    if kind != "cuda" or not (number or "0").isdigit():
+        raise InvalidArgumentError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise InvalidArgumentError(
+            f"torch {torch.__version__} sees no GPU {name}. Install a CUDA build of torch, "
+            "or use the CPU (--device cpu, or KIND_CPU in config.pbtxt)"
+        )
+    return torch.device("cuda", int(number or 0))
+
+
+def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
+    # Imported here, so that each machine needs only its own compiler.
+    if name == "triton" or (name == "auto" and device.type == "cuda"):
+        if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+            raise InvalidArgumentError("the triton kernels need a GPU, or TRITON_INTERPRET=1")
+        from loraplex.kernels.triton.backend import TritonKernels
+
+        return TritonKernels(device, dtype)
+    if device.type != "cpu":
+        raise InvalidArgumentError(f"the {name} kernels run on the CPU only")
+    if name == "reference":
+        from loraplex.kernels.reference import ReferenceKernels
+
+        return ReferenceKernels()
+    from loraplex.kernels.cpu.backend import CpuKernels
+
+    return CpuKernels(threads)
+
+
+def count_cores() -> int:
+    """The cores that this process may use. More threads than that would spin against each other."""
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 2**16)
+    quota = _read_cgroup("cpu.max")
+    return max(1, min(cores, quota[0] // quota[1])) if len(quota) == 2 else cores
+
+
+def pool_bytes(settings: Settings, device: torch.device, sharers: int) -> int:
+    """One instance's pool. Call it once the weights are on the device."""
+    if settings.memory is not None:
+        return settings.memory // sharers
+    if device.type == "cpu":
+        total = min([psutil.virtual_memory().total, *_read_cgroup("memory.max")])
+        return max(_GIB, min(4 * _GIB, total // 4) // sharers)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    # Instances load at the same time, so what is free now may be another's share.
+    room = min(free, total // sharers - torch.cuda.memory_reserved(device))
+    # The rest is for activations and logits.
+    return max(room // 4, int(room * 0.9) - 2 * _GIB)
+
+
+def use_threads(count: int) -> None:
+    """Sets how many threads torch uses for the calling thread's operations."""
+    # A thread's first call into torch overwrites its count, so make that call now.
+    torch.get_num_threads()
+    torch.set_num_threads(count)
+
+
+def worker_pool(name: str, size: int) -> ThreadPoolExecutor:
+    """Each works alone: once OpenMP has more threads than cores, the engine's stop spinning."""
+    return ThreadPoolExecutor(size, f"loraplex-{name}", use_threads, (1,))
+
+
+def _read_cgroup(name: str) -> list[int]:
+    """A container's limit, or nothing where there is none."""
+    try:
+        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,103 @@
+"""One of a request's `n` samples: what it asks of each step, its text, and when it ends."""
+
+import secrets
+
+from loraplex.engine.detokenizer import Detokenizer, StopStrings
+from loraplex.engine.intake import Prepared
+from loraplex.engine.request import Alternatives, Output
+from loraplex.engine.tokenizer import Tokenizer
+from loraplex.kernels.batching import Run
+from loraplex.models.runner import Result, Work
+from loraplex.models.sampler import Candidate, Draw
+from loraplex.scheduling.pages import AdapterNeed
+from loraplex.scheduling.scheduler import Sequence
+
+
+class Sample:
+    def __init__(
+        self, prepared: Prepared, index: int, tokenizer: Tokenizer, eos_ids: frozenset[int]
+    ) -> None:
+        request, params, adapter = prepared.request, prepared.params, prepared.adapter
+        self.prepared = prepared
+        need = AdapterNeed(adapter.digest, len(adapter.tiled.pages)) if adapter else None
+        self.sequence = Sequence(list(prepared.prompt), need)
+        self.finished = False
+        self._index = index
+        self._tokenizer = tokenizer
+        self._seed = f"{secrets.randbits(64) if params.seed is None else params.seed}:{index}"
+        self._stop_ids = frozenset(params.stop_token_ids).union(
+            () if params.ignore_eos else eos_ids
+        )
+        self._detokenizer = Detokenizer(tokenizer.decode, prepared.prompt)
+        self._stop_strings = StopStrings(params.stop)
+        self._output = self._new_output()
+        if request.echo:
+            self._output.text = request.text or tokenizer.decode(prepared.prompt, special=True)
+        # The samples share their prompt, so only the first scores it.
+        if params.prompt_logprobs is not None and index == 0:
+            self._output.prompt_logprobs = [None]
+
+    @property
+    def _num_generated(self) -> int:
+        return len(self.sequence.token_ids) - len(self.prepared.prompt)
+
+    def work(self, run: Run) -> Work:
+        params, prompt = self.prepared.params, self.prepared.prompt
+        token_ids, end = self.sequence.token_ids, run.start + len(run.token_ids)
+        draw = None
+        if end == len(token_ids):
+            banned = self._stop_ids if self._num_generated < params.min_tokens else ()
+            draw = Draw(params, self._seed, token_ids, len(prompt), banned)
+        if self._output.prompt_logprobs is None:
+            return Work(run, draw)
+        # After a preemption the prompt is computed again, and part of it has its scores.
+        unscored = range(len(self._output.prompt_logprobs), min(end + 1, len(prompt)))
+        scored = [(position - 1 - run.start, prompt[position]) for position in unscored]
+        return Work(run, draw, scored, params.prompt_logprobs or 0)
+
+    def advance(self, result: Result) -> None:
+        output, params, token = self._output, self.prepared.params, result.token_id
+        if output.prompt_logprobs is not None:
+            output.prompt_logprobs += map(self._describe, result.prompt_candidates)
+        if token is None:
+            return
+        self.sequence.token_ids.append(token)
+        output.token_ids.append(token)
+        if result.candidates and output.token_logprobs is not None and output.logprobs is not None:
+            output.token_logprobs.append(result.candidates[0].logprob)
+            output.logprobs.append(self._describe(result.candidates))
+
+        at_stop_token = token in self._stop_ids
+        self.finished = at_stop_token or self._num_generated == params.max_tokens
+        text = "" if at_stop_token else self._detokenizer.add(token)
+        if self.finished:
+            text += self._detokenizer.flush()
+        safe, at_stop_string = self._stop_strings.add(
+            text, self._num_generated >= params.min_tokens
+        )
+        output.text += safe
+        if self.finished or at_stop_string:
+            self.finished = True
+            output.text += self._stop_strings.flush()
+            output.finish_reason = "stop" if at_stop_token or at_stop_string else "length"
+
+    def take_output(self) -> Output:
+        output, self._output = self._output, self._new_output()
+        return output
+
+    def _new_output(self) -> Output:
+        adapter = self.prepared.adapter
+        output = Output(self._index, len(self.prepared.prompt), adapter.digest if adapter else "")
+        if self.prepared.params.logprobs is not None:
+            output.token_logprobs, output.logprobs = [], []
+        return output
+
+    def _describe(self, candidates: list[Candidate]) -> Alternatives:
+        return {
+            token: {
+                "logprob": logprob,
+                "rank": rank,
+                "decoded_token": self._tokenizer.decode([token], special=True),
+            }
+            for token, logprob, rank in candidates
+        }

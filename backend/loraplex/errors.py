@@ -1,0 +1,44 @@
+"""Errors that a user can act on. Each carries the Triton code that it is reported under."""
+
+
+class LoraplexError(Exception):
+    """A fault of the server's own, and the base of all the others."""
+
+    code = "INTERNAL"
+
+
+class InvalidArgumentError(LoraplexError):
+    """A bad request, adapter, model or setting."""
+
+    code = "INVALID_ARG"
+
+
+class NotFoundError(LoraplexError):
+    """No adapter or model has that name."""
+
+    code = "NOT_FOUND"
+
+
+class UnavailableError(LoraplexError):
+    """The request was sound, but the queue was full or its time ran out."""
+
+    code = "UNAVAILABLE"
+
+
+class CancelledError(LoraplexError):
+    """The caller left."""
+
+    code = "CANCELLED"
+
+
+def as_loraplex_error(error: Exception) -> LoraplexError:
+    """Any other exception is a fault of the server's own."""
+    if isinstance(error, LoraplexError):
+        return error
+    return LoraplexError(f"{type(error).__name__}: {error}")
+
+
+def shown(value: object, limit: int = 80) -> str:
+    """A caller's value as it appears in a message: quoted, escaped and short."""
+    text = repr(value)
+    return text if len(text) <= limit else text[:limit] + "..."

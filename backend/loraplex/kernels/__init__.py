@@ -1,0 +1,1 @@
+"""The decoder's operations, behind one interface, on the CPU and on GPUs."""

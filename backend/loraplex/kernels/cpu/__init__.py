@@ -1,0 +1,1 @@
+"""CPU kernels: Numba, with explicit vectors, on torch's OpenMP threads."""

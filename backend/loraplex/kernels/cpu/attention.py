@@ -1,0 +1,190 @@
+"""Paged attention that reads pages in place, with a running softmax over blocks of pages.
+
+In a page, a head's keys are [head_dim, PAGE_TOKENS] and its values [PAGE_TOKENS, head_dim], so
+that both products run along vectors with no sums across lanes.
+"""
+
+import numpy as np
+import torch
+
+from loraplex.kernels.cpu.compiler import kernel, parallel, routine
+from loraplex.kernels.cpu.simd import (
+    LANES,
+    Array,
+    Pointer,
+    address,
+    exp,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    scratch,
+    splat,
+    start,
+    store,
+)
+from loraplex.kernels.cpu.tiles import product_tile
+from loraplex.kernels.layout import DTYPES, MAX_GROUP_SIZE, MAX_HEAD_DIM, PAGE_TOKENS
+
+# A task's query rows: the tile's tokens times the heads that share its KV head.
+MAX_ROWS = MAX_GROUP_SIZE
+
+_BLOCK_TOKENS = 8 * PAGE_TOKENS
+_QUERY_SIZE, _SCORE_SIZE = MAX_ROWS * MAX_HEAD_DIM, MAX_ROWS * _BLOCK_TOKENS
+_FP32 = DTYPES.index(torch.float32)
+
+_SCORE_ROWS = {16: 12, 8: 6, 4: 3}[LANES]
+_VALUE_ROWS, _VALUE_VECTORS = (6, 4) if LANES == 16 else (6, 2)
+_VALUE_COLUMNS = _VALUE_VECTORS * LANES
+_score_tile = product_tile(_SCORE_ROWS, PAGE_TOKENS // LANES, (torch.float32,))
+_value_tile = product_tile(_VALUE_ROWS, _VALUE_VECTORS, (torch.float32,))
+
+
+@routine
+def _score_page(
+    scores: Pointer, q: Pointer, keys: Pointer, ahead: Pointer, num_rows: int, dim: int
+) -> None:
+    for row in range(0, num_rows, _SCORE_ROWS):
+        _score_tile(
+            (scores + row * _BLOCK_TOKENS, _BLOCK_TOKENS),
+            (q + row * dim, dim),
+            (address(keys), PAGE_TOKENS, _FP32),
+            (address(ahead), PAGE_TOKENS * 4),
+            num_rows - row,
+            dim,
+            PAGE_TOKENS,
+            False,
+        )
+
+
+@routine
+def _add_page(
+    sums: Pointer,
+    weights: Pointer,
+    values: Pointer,
+    ahead: Pointer,
+    num_rows: int,
+    dim: int,
+    num_tokens: int,
+) -> None:
+    for column in range(0, dim, _VALUE_COLUMNS):
+        for row in range(0, num_rows, _VALUE_ROWS):
+            _value_tile(
+                (sums + (row * dim + column), dim),
+                (weights + row * _BLOCK_TOKENS, _BLOCK_TOKENS),
+                (address(values + column), dim, _FP32),
+                (address(ahead + column), dim * 4),
+                num_rows - row,
+                num_tokens,
+                dim - column,
+                True,
+            )
+
+
+@routine
+def _soften(scores: Pointer, length: int, low: int, high: int, peak: float) -> tuple[float, float]:
+    """Turns scores[low:high] into exp(score - new peak), and the rest of `length` into zeros.
+
+    Returns the new peak and the sum.
+    """
+    for i in range(min(low, length)):
+        scores[i] = -np.inf
+    for i in range(max(high, 0), length):
+        scores[i] = -np.inf
+    peaks = splat(peak)
+    for i in range(0, length, LANES):
+        peaks = maximum(load(scores + i, LANES), peaks)
+    peak = lane_max(peaks)
+    total = splat(0.0)
+    for i in range(0, length, LANES):
+        weights = exp(load(scores + i, LANES) - splat(peak))
+        store(scores + i, weights, LANES)
+        total = total + weights
+    return peak, lane_sum(total)
+
+
+@routine
+def _copy_scaled(out: Pointer, source: Pointer, factor: float, length: int) -> None:
+    for i in range(0, length, LANES):
+        store(out + i, load(source + i, length - i) * splat(factor), length - i)
+
+
+@parallel
+def _attend(
+    task: int,
+    out: Array,
+    queries: Array,
+    kv: Array,
+    tiles: Array,
+    pages: Array,
+    scale: float,
+    window: int,
+) -> None:
+    num_kv_heads, dim = kv.shape[2], kv.shape[4]
+    tile, head = divmod(task, num_kv_heads)
+    first_row, num_tokens, position = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+    page_ids = start(pages) + tiles[tile, 3]
+    group = queries.shape[1] // num_kv_heads
+    num_rows, end = num_tokens * group, position + num_tokens
+    page_stride, last_page = kv.strides[0] // 4, (end - 1) // PAGE_TOKENS
+    keys = start(kv) + head * PAGE_TOKENS * dim
+    values = keys + num_kv_heads * PAGE_TOKENS * dim
+
+    q, sums, scores = scratch(_QUERY_SIZE), scratch(_QUERY_SIZE), scratch(_SCORE_SIZE)
+    peaks, totals = scratch(MAX_ROWS), scratch(MAX_ROWS)
+    for token in range(num_tokens):
+        source = start(queries) + ((first_row + token) * num_kv_heads + head) * group * dim
+        _copy_scaled(q + token * group * dim, source, np.float32(scale), group * dim)
+    for row in range(num_rows):
+        peaks[row], totals[row] = -1e30, 0
+    for i in range(num_rows * dim):
+        sums[i] = 0
+
+    # Blocks start at fixed positions, so that how a prompt was chunked changes no rounding.
+    first_block = max(0, position + 1 - window) // _BLOCK_TOKENS * _BLOCK_TOKENS
+    for block in range(first_block, end, _BLOCK_TOKENS):
+        first_page = block // PAGE_TOKENS
+        num_pages = min(_BLOCK_TOKENS // PAGE_TOKENS, last_page + 1 - first_page)
+        for i in range(num_pages):
+            at = page_ids[first_page + i] * page_stride
+            ahead = page_ids[min(first_page + i + 1, last_page)] * page_stride
+            _score_page(scores + i * PAGE_TOKENS, q, keys + at, keys + ahead, num_rows, dim)
+        for row in range(num_rows):
+            high = position + row // group + 1 - block
+            peak, total = _soften(
+                scores + row * _BLOCK_TOKENS,
+                num_pages * PAGE_TOKENS,
+                high - window,
+                high,
+                peaks[row],
+            )
+            decay = np.exp(peaks[row] - peak)
+            peaks[row], totals[row] = peak, totals[row] * decay + total
+            _copy_scaled(sums + row * dim, sums + row * dim, decay, dim)
+        for i in range(num_pages):
+            at = page_ids[first_page + i] * page_stride
+            ahead = page_ids[min(first_page + i + 1, last_page)] * page_stride
+            # Slots past the end hold leftovers, and zero times NaN is NaN.
+            filled = min(PAGE_TOKENS, end - block - i * PAGE_TOKENS)
+            weights = scores + i * PAGE_TOKENS
+            _add_page(sums, weights, values + at, values + ahead, num_rows, dim, filled)
+
+    for row in range(num_rows):
+        token, member = divmod(row, group)
+        at = (((first_row + token) * num_kv_heads + head) * group + member) * dim
+        _copy_scaled(start(out) + at, sums + row * dim, np.float32(1) / totals[row], dim)
+
+
+@kernel
+def attention(
+    threads: int,
+    out: Array,
+    queries: Array,
+    kv: Array,
+    tiles: Array,
+    pages: Array,
+    scale: float,
+    window: int,
+) -> None:
+    """See Kernels.attention. No window is one longer than any sequence."""
+    _attend(threads, len(tiles) * kv.shape[2], (out, queries, kv, tiles, pages, scale, window))

@@ -1,0 +1,209 @@
+"""The two inner loops that all CPU matrix work runs in, unrolled so that sums stay in registers.
+
+Each output is summed in one fixed order, so a row's result never depends on the rows beside it.
+Their arguments are tuples:
+
+    rows     (pointer, stride), or (pointer, stride, index) for rows picked by an int64 list
+    weights  (address, stride in elements, index into layout.DTYPES), widened to fp32 as read
+    ahead    (address, bytes for each turn of the loop) to prefetch, for weights that come next
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from loraplex.kernels.cpu import simd
+from loraplex.kernels.cpu.simd import I32, I64, LANES, VECTOR
+from loraplex.kernels.layout import DTYPES
+
+_BYTE = ir.IntType(8)
+_CACHE_LINE = 64
+
+
+def product_tile(max_rows: int, vectors: int, dtypes: tuple[torch.dtype, ...] = DTYPES) -> Any:
+    """out[:rows, :width] (+)= x[:rows, :depth] @ w[:depth, :width], as a call from kernels:
+
+        tile(out, x, w, ahead, rows, depth, width, accumulate)
+
+    It does the first `max_rows` rows and `vectors * LANES` columns, and reads `w` that wide.
+    """
+
+    def emit(builder: Any, dtype: torch.dtype, num_rows: int, values: list[Any]) -> None:
+        out, x, w, ahead, _, depth, width, accumulate = values
+        sums = _zeros(builder, num_rows, vectors)
+        x_rows = _row_pointers(builder, x, num_rows)
+        with cgutils.for_range(builder, depth) as loop:
+            _prefetch(builder, ahead, loop.index, vectors * LANES * dtype.itemsize)
+            w_row = [
+                _load_weights(builder, w, dtype, loop.index, I64(j * LANES)) for j in range(vectors)
+            ]
+            for row, row_sums in zip(x_rows, sums, strict=True):
+                factor = simd.emit_splat(builder, builder.load(builder.gep(row, [loop.index])))
+                for weights, total in zip(w_row, row_sums, strict=True):
+                    _add_product(builder, total, factor, weights)
+
+        def write(width: Any) -> None:
+            for row, row_sums in zip(_row_pointers(builder, out, num_rows), sums, strict=True):
+                for j, total in enumerate(row_sums):
+                    at = builder.gep(row, [I64(j * LANES)])
+                    count = builder.sub(width, I64(j * LANES))
+                    with builder.if_then(accumulate):
+                        old = simd.emit_load(builder, at, count)
+                        builder.store(builder.fadd(old, builder.load(total)), total)
+                    simd.emit_store(builder, at, builder.load(total), count)
+
+        full = I64(vectors * LANES)
+        with builder.if_else(builder.icmp_signed(">=", width, full), True) as (whole, edge):
+            with whole:
+                write(full)
+            with edge:
+                write(width)
+
+    generate = _for_each_case(emit, max_rows, dtypes)
+
+    @intrinsic
+    def tile(
+        typing: Any,
+        out: Any,
+        x: Any,
+        w: Any,
+        ahead: Any,
+        rows: Any,
+        depth: Any,
+        width: Any,
+        accumulate: Any,
+    ) -> Any:
+        return types.void(out, x, w, ahead, *[types.int64] * 3, types.boolean), generate
+
+    return tile
+
+
+def dot_tile(max_rows: int, w_rows: int) -> Any:
+    """out[:rows, :count] += x[:rows, :depth] @ w[:count, :depth].T, as a call from kernels:
+
+        tile(out, x, w, ahead, rows, depth, count)
+
+    It does the first `max_rows` rows of `x` and `w_rows` of `w`, whose rows must be padded with
+    zeros to whole vectors. It writes `w_rows` columns even where `count` is less.
+    """
+
+    def emit(builder: Any, dtype: torch.dtype, num_rows: int, values: list[Any]) -> None:
+        out, x, w, ahead, _, depth, count = values
+        sums = _zeros(builder, num_rows, w_rows)
+        x_rows = _row_pointers(builder, x, num_rows)
+        last = builder.sub(count, I64(1))
+        picked = [
+            builder.select(builder.icmp_signed("<", last, I64(j)), last, I64(j))
+            for j in range(w_rows)
+        ]
+
+        def add(column: Any, lanes: Any) -> None:
+            w_parts = [_load_weights(builder, w, dtype, j, column) for j in picked]
+            for row, row_sums in zip(x_rows, sums, strict=True):
+                part = simd.emit_load(builder, builder.gep(row, [column]), lanes)
+                for weights, total in zip(w_parts, row_sums, strict=True):
+                    _add_product(builder, total, part, weights)
+
+        rest = builder.urem(depth, I64(LANES))
+        with cgutils.for_range(builder, builder.udiv(depth, I64(LANES))) as loop:
+            _prefetch(builder, ahead, loop.index, w_rows * LANES * dtype.itemsize)
+            add(builder.mul(loop.index, I64(LANES)), I64(LANES))
+        with builder.if_then(builder.icmp_signed(">", rest, I64(0))):
+            add(builder.sub(depth, rest), rest)
+        for row, row_sums in zip(_row_pointers(builder, out, num_rows), sums, strict=True):
+            for j, total in enumerate(row_sums):
+                at = builder.gep(row, [I64(j)])
+                dot = simd.emit_sum(builder, builder.load(total))
+                builder.store(builder.fadd(builder.load(at), dot), at)
+
+    generate = _for_each_case(emit, max_rows, DTYPES)
+
+    @intrinsic
+    def tile(
+        typing: Any, out: Any, x: Any, w: Any, ahead: Any, rows: Any, depth: Any, count: Any
+    ) -> Any:
+        return types.void(out, x, w, ahead, *[types.int64] * 3), generate
+
+    return tile
+
+
+def _for_each_case(
+    emit: Callable[..., None], max_rows: int, dtypes: tuple[torch.dtype, ...]
+) -> Callable[..., None]:
+    """Emits one copy of a tile for each dtype and number of rows, and the jump between them."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        values = [
+            cgutils.unpack_tuple(builder, value) if isinstance(kind, types.BaseTuple) else value
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+        codes = [DTYPES.index(dtype) for dtype in dtypes]
+        for code in _switch(builder, values[2][2], codes):
+            for num_rows in _switch(builder, values[4], list(range(1, max_rows + 1))):
+                emit(builder, DTYPES[code], num_rows, values)
+
+    return generate
+
+
+def _switch(builder: Any, value: Any, cases: list[int]) -> Iterator[int]:
+    """Yields each case with the builder inside its branch. The last takes all other values."""
+    blocks = [builder.append_basic_block() for _ in cases]
+    end = builder.append_basic_block()
+    switch = builder.switch(value, blocks[-1])
+    for case, block in zip(cases, blocks, strict=True):
+        switch.add_case(I64(case), block)
+        builder.position_at_end(block)
+        yield case
+        builder.branch(end)
+    builder.position_at_end(end)
+
+
+def _zeros(builder: Any, rows: int, columns: int) -> list[list[Any]]:
+    return [
+        [cgutils.alloca_once_value(builder, VECTOR(0)) for _ in range(columns)] for _ in range(rows)
+    ]
+
+
+def _add_product(builder: Any, total: Any, a: Any, b: Any) -> None:
+    builder.store(simd.emit_fma(builder, a, b, builder.load(total)), total)
+
+
+def _row_pointers(builder: Any, rows: list[Any], count: int) -> list[Any]:
+    pointer, stride, *index = rows
+    numbers = [I64(i) for i in range(count)]
+    if index:
+        numbers = [builder.load(builder.gep(index[0], [i])) for i in numbers]
+    return [builder.gep(pointer, [builder.mul(number, stride)]) for number in numbers]
+
+
+def _load_weights(builder: Any, w: list[Any], dtype: torch.dtype, row: Any, column: Any) -> Any:
+    address, stride, _ = w
+    bits = ir.IntType(8 * dtype.itemsize)
+    first = builder.inttoptr(address, bits.as_pointer())
+    pointer = builder.gep(first, [builder.add(builder.mul(row, stride), column)])
+    raw_type = ir.VectorType(bits, LANES)
+    raw = builder.load(builder.bitcast(pointer, raw_type.as_pointer()), align=dtype.itemsize)
+    if dtype == torch.float32:
+        return builder.bitcast(raw, VECTOR)
+    ints = ir.VectorType(I32, LANES)
+    if dtype == torch.bfloat16:
+        return builder.bitcast(builder.shl(builder.zext(raw, ints), ints(16)), VECTOR)
+    if "+f16c" in simd.FEATURES:
+        return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), LANES)), VECTOR)
+    # Move the fields to fp32's places and multiply the exponent's bias away. Weights are finite.
+    fields = builder.and_(builder.shl(builder.sext(raw, ints), ints(13)), ints(-0x70002000))
+    return builder.fmul(builder.bitcast(fields, VECTOR), VECTOR(2.0**112))
+
+
+def _prefetch(builder: Any, ahead: list[Any], turn: Any, num_bytes: int) -> None:
+    address, step = ahead
+    first = builder.inttoptr(address, _BYTE.as_pointer())
+    for line in range(0, num_bytes, _CACHE_LINE):
+        pointer = builder.gep(first, [builder.add(builder.mul(turn, step), I64(line))])
+        read, into_l2, data = I32(0), I32(2), I32(1)
+        simd.emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, into_l2, data)

@@ -1,0 +1,108 @@
+"""How a step and the pool look to the kernels. Every back end reads these same tables."""
+
+from dataclasses import dataclass
+
+import torch
+
+PAGE_TOKENS = 16
+# The largest head, and the most query heads on one KV head, that the kernels have room for.
+MAX_HEAD_DIM = 256
+MAX_GROUP_SIZE = 128
+
+# An adapter's matrices are cut into blocks of at most this many ranks.
+RANK_BLOCK = 16
+# Tile rows are padded with zeros to a multiple of this, so that vector loads are aligned.
+ROW_ALIGN = 16
+
+# An adapter's table is int64. It opens with one header for each target of the model:
+FIRST_BLOCK, NUM_BLOCKS, HEADER_SIZE = range(3)
+# A target's blocks lie side by side from FIRST_BLOCK. Each is these fields, then the pool offset
+# in bytes of each of its A tiles, then of each of its B tiles. SCALE holds a float32's bits.
+RANK, SCALE, DTYPE, TILES = range(4)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+# The CPU kernels load whole vectors at a tile's edge, and drop the lanes that lie past it.
+_OVERREAD = 256
+
+
+@dataclass(frozen=True)
+class PageShape:
+    """One page holds PAGE_TOKENS tokens of keys and values for all layers, or adapter tiles."""
+
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+    @property
+    def kv_shape(self) -> tuple[int, ...]:
+        return (self.num_layers, 2, self.num_kv_heads, PAGE_TOKENS, self.head_dim)
+
+    @property
+    def kv_bytes(self) -> int:
+        return torch.Size(self.kv_shape).numel() * self.dtype.itemsize
+
+    @property
+    def num_bytes(self) -> int:
+        """Whole multiples of the smallest fp32 tile, so that even a toy model's page holds one."""
+        smallest_tile = RANK_BLOCK * ROW_ALIGN * 4
+        return -(-self.kv_bytes // smallest_tile) * smallest_tile
+
+    @property
+    def tile_width(self) -> int:
+        """Columns in a tile. A quarter of a page at most, which bounds the waste at its end."""
+        columns = self.num_bytes // (4 * RANK_BLOCK * 4)
+        return max(ROW_ALIGN, min(2048, 1 << max(columns, 1).bit_length() - 1))
+
+
+class Pool:
+    """The bytes that the KV cache and the resident adapters share. Nothing is initialised.
+
+    A page's unused slots may hold anything, NaN included, so kernels must not let them through.
+    """
+
+    def __init__(self, page: PageShape, num_pages: int, device: torch.device) -> None:
+        self.page = page
+        self.tile_width = page.tile_width
+        size = num_pages * page.num_bytes
+        memory = torch.empty(size + _OVERREAD, dtype=torch.uint8, device=device)
+        self.pages = memory[:size].view(num_pages, page.num_bytes)
+        kv = self.pages[:, : page.kv_bytes].view(page.dtype).unflatten(1, page.kv_shape)
+        # For each layer [pages, 2, kv heads, PAGE_TOKENS, head_dim]. The order of the last two
+        # axes is each back end's own affair, since it both writes and reads them.
+        self.kv = kv.unbind(1)
+
+
+@dataclass(frozen=True)
+class AttentionBatch:
+    """Where a step's tokens sit in their sequences and in the pool. All int64."""
+
+    positions: torch.Tensor  # [tokens]
+    slots: torch.Tensor  # [tokens] page * PAGE_TOKENS + offset: where the token's KV goes
+    # [tiles, 4] runs of consecutive tokens of one sequence:
+    # first row, number of rows, first position, and where the sequence starts in `pages`
+    tiles: torch.Tensor
+    pages: torch.Tensor  # the sequences' page lists, end to end
+    tile_tokens: int  # no tile is longer
+
+
+@dataclass(frozen=True)
+class LoraBatch:
+    """A step's rows, grouped by adapter. Rows of the base model appear nowhere. All int64."""
+
+    rows: torch.Tensor  # [adapted rows] a permutation that makes each adapter's rows adjacent
+    # [chunks, 3] runs of `rows` with one adapter: start, length, the address of its table
+    chunks: torch.Tensor
+    chunk_rows: int  # no chunk is longer
+    max_blocks: int  # no target of these adapters has more rank blocks
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A base matrix in its back end's layout. Its output is one slice for each LoRA target."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    in_features: int
+    widths: tuple[int, ...]  # at most three, as for q, k and v
+    first_target: int  # slice i is target first_target + i

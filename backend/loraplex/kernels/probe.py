@@ -1,0 +1,145 @@
+"""Runs a back end and the reference on the same random inputs, for start-up checks and tests."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from loraplex.errors import LoraplexError
+from loraplex.kernels.batching import Run, build_batch
+from loraplex.kernels.interface import Kernels
+from loraplex.kernels.layout import PAGE_TOKENS, Linear, PageShape, Pool
+from loraplex.kernels.reference import ReferenceKernels
+from loraplex.kernels.tiling import LoraWeights, tile_adapter
+
+# The largest error, over the largest value, that rounding explains: a few units in the last
+# place for half precision, and sums of thousands of terms for fp32. TF32 would fail.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Infinite if anything is NaN."""
+    error = (actual.cpu().double() - expected.double()).abs().max() / expected.abs().max()
+    return float(error.nan_to_num(torch.inf, torch.inf))
+
+
+def poisoned_pool(page: PageShape, num_pages: int, device: torch.device) -> Pool:
+    """A pool that reads as NaN in every dtype until it is written."""
+    pool = Pool(page, num_pages, device)
+    pool.pages.fill_(0xFF)
+    return pool
+
+
+def apply_adapters(
+    kernels: Kernels,
+    y: torch.Tensor,
+    x: torch.Tensor,
+    widths: tuple[int, ...],
+    adapters: Sequence[Mapping[int, LoraWeights]],
+    owners: Sequence[int | None],
+    page: PageShape,
+) -> torch.Tensor:
+    """y plus the deltas, where row i uses adapters[owners[i]], placed in scattered pages."""
+    tiled = []
+    for adapter in adapters:
+        stored = {
+            target: replace(lora, a=_stored(kernels, lora.a), b=_stored(kernels, lora.b))
+            for target, lora in adapter.items()
+        }
+        tiled.append(tile_adapter(stored, len(widths), page))
+    counts = [len(adapter.pages) for adapter in tiled]
+    pool = poisoned_pool(page, sum(counts), kernels.device)
+    shares = _shuffled(sum(counts)).split(counts)
+    placed = [t.place(pool, share.tolist()) for t, share in zip(tiled, shares, strict=True)]
+    runs = [Run([0], 0, [0], None if owner is None else placed[owner]) for owner in owners]
+    lora = build_batch(runs, kernels, 1).lora
+    assert lora is not None
+    y, x = (tensor.to(kernels.device, kernels.dtype, copy=True) for tensor in (y, x))
+    kernels.add_lora(y, x, Linear(x, None, x.shape[1], widths, 0), lora, pool)
+    return y
+
+
+@dataclass(frozen=True)
+class AttentionProbe:
+    """Sequences that arrive over several steps: steps[i][j] tokens of sequence j in step i."""
+
+    steps: Sequence[Sequence[int]]
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: int | None = None
+    qk_norm: bool = False
+
+    def run(self, kernels: Kernels, inputs_dtype: torch.dtype) -> torch.Tensor:
+        """Every step's attention output, end to end. All back ends see the same inputs."""
+        generator = torch.Generator().manual_seed(0)
+
+        def draw(*shape: int) -> torch.Tensor:
+            values = torch.randn(shape, generator=generator).to(inputs_dtype)
+            return values.to(kernels.device, kernels.dtype)
+
+        lengths = [sum(counts) for counts in zip(*self.steps, strict=True)]
+        num_pages = [-(-length // PAGE_TOKENS) for length in lengths]
+        page = PageShape(2, self.num_kv_heads, self.head_dim, kernels.dtype)
+        kv = poisoned_pool(page, sum(num_pages) + 1, kernels.device).kv[1]
+        pages = [share.tolist() for share in _shuffled(sum(num_pages)).split(num_pages)]
+        qk_norm = 1 + draw(2, self.head_dim).sign() / 4 if self.qk_norm else None
+        starts, outputs = [0] * len(lengths), []
+        for counts in self.steps:
+            runs = [Run([0] * n, starts[i], pages[i], None) for i, n in enumerate(counts) if n]
+            starts = [start + n for start, n in zip(starts, counts, strict=True)]
+            batch = build_batch(runs, kernels, self.num_heads // self.num_kv_heads).attention
+            qkv = draw(sum(counts), (self.num_heads + 2 * self.num_kv_heads) * self.head_dim)
+            angles = draw(len(qkv), self.head_dim // 2).float()
+            rope = torch.cat([angles.cos(), angles.sin()], dim=1)
+            queries = kernels.rotate_and_store(qkv, rope, qk_norm, 1e-6, kv, batch)
+            outputs.append(kernels.attention(queries, kv, batch, self.head_dim**-0.5, self.window))
+        return torch.cat(outputs)
+
+
+def check_kernels(kernels: Kernels, num_heads: int, num_kv_heads: int, head_dim: int) -> None:
+    """Raises unless every operation agrees with the reference, at the model's own head shape."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator).to(kernels.dtype).float()
+
+    widths, depth = (136, 40, 40), 200
+    adapters = [
+        {t: LoraWeights(draw(rank, depth), draw(widths[t], rank), 0.01) for t in targets}
+        for rank, targets in ((5, (0, 2)), (24, (0, 1, 2)))
+    ]
+    owners = [0, 1, None, 1] * 10
+    y, x, weight = draw(len(owners), sum(widths)), draw(len(owners), depth), draw(depth)
+    attention = AttentionProbe([(70, 3), (1, 1)], num_heads, num_kv_heads, head_dim, 50, True)
+
+    def run(backend: Kernels) -> dict[str, torch.Tensor]:
+        def here(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(backend.device, backend.dtype, copy=True)
+
+        page = PageShape(2, num_kv_heads, head_dim, backend.dtype)
+        return {
+            "LoRA": apply_adapters(backend, y, x, widths, adapters, owners, page),
+            "attention": attention.run(backend, kernels.dtype),
+            "norm": backend.add_rms_norm(here(x), here(x.flip(0)), here(weight), 1e-6),
+            "activation": backend.silu_mul(here(x)),
+        }
+
+    expected, tolerance = run(ReferenceKernels()), TOLERANCE[kernels.dtype]
+    for operation, actual in run(kernels).items():
+        error = relative_error(actual, expected[operation])
+        if error > tolerance:
+            raise LoraplexError(
+                f"the {kernels.name} {operation} kernel disagrees with the reference on "
+                f"{kernels.device} in {kernels.dtype} (error {error:.2g}, allowed {tolerance:g}), "
+                "so its answers would be wrong. Install the triton version that this torch "
+                "asks for, or serve with --device cpu"
+            )
+
+
+def _stored(kernels: Kernels, matrix: torch.Tensor) -> torch.Tensor:
+    return matrix.to(kernels.storage_dtype(matrix.dtype))
+
+
+def _shuffled(count: int) -> torch.Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(count))

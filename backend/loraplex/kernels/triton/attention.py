@@ -1,0 +1,131 @@
+"""Paged attention. A program takes one tile's tokens and all the query heads of one KV head."""
+
+import torch
+import triton
+import triton.language as tl
+
+from loraplex.kernels import layout
+from loraplex.kernels.layout import AttentionBatch
+
+_PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
+_LOG2_E = 1.4426950408889634
+_MAX_SPLITS = 16
+TUNE = {"programs": 512, "bn": 64, "w": 4, "s": 3}
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend(
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    queries: tl.tensor,
+    kv: tl.tensor,
+    tiles: tl.tensor,
+    pages: tl.tensor,
+    scale: float,
+    window: int,
+    page_stride: tl.constexpr,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    dim: tl.constexpr,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
+    block_d: tl.constexpr,
+) -> None:
+    """The third grid axis splits the keys. If it does, `out` is [rows, splits, dim]."""
+    # Last tiles first: a prompt's later tiles have the most keys to read.
+    tile = tiles + (tl.num_programs(0) - 1 - tl.program_id(0)) * 4
+    head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    num_tokens, position = tl.load(tile + 1).to(tl.int32), tl.load(tile + 2).to(tl.int32)
+    page_ids = pages + tl.load(tile + 3)
+    members, channels = tl.arange(0, block_m), tl.arange(0, block_d)[None, :]
+    token = members // group
+    row = ((tl.load(tile) + token) * kv_heads + head) * group + members % group
+    real = (token < num_tokens)[:, None] & (channels < dim)
+    q = tl.load(queries + row[:, None] * dim + channels, real, 0.0)
+
+    end = position + num_tokens
+    first = tl.maximum(position + 1 - window, 0) // block_n * block_n
+    span = tl.cdiv(end - first, block_n * splits) * block_n
+    first += split * span
+    peak = tl.full((block_m,), -1e30, tl.float32)
+    total = tl.zeros((block_m,), tl.float32)
+    sums = tl.zeros((block_m, block_d), tl.float32)
+    for block in range(first, tl.minimum(first + span, end), block_n):
+        seen = block + tl.arange(0, block_n)
+        page = tl.load(page_ids + seen // _PAGE_TOKENS, seen < end, 0)
+        slot = page * page_stride + (head * _PAGE_TOKENS + seen % _PAGE_TOKENS) * dim
+        # Slots past the end hold leftovers, and zero times NaN is NaN.
+        filled = (seen < end)[:, None] & (channels < dim)
+        keys = tl.load(kv + slot[:, None] + channels, filled, 0.0)
+        values = tl.load(kv + kv_heads * _PAGE_TOKENS * dim + slot[:, None] + channels, filled, 0.0)
+        scores = scale * tl.dot(q, tl.trans(keys), input_precision="ieee")
+        distance = (position + token)[:, None] - seen[None, :]
+        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+        sums = tl.dot(
+            weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee"
+        )
+
+    total = tl.where(total == 0, 1.0, total)  # a split with no keys: its peak gives it no weight
+    row = row * splits + split
+    result = (sums / total[:, None]).to(out.dtype.element_ty)
+    tl.store(out + row[:, None] * dim + channels, result, real)
+    if log_totals is not None:
+        tl.store(log_totals + row, peak + tl.log2(total), token < num_tokens)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    splits: int,
+    dim: tl.constexpr,
+    block_s: tl.constexpr,
+    block_d: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    split, channels = tl.arange(0, block_s), tl.arange(0, block_d)
+    logs = tl.load(log_totals + row * splits + split, split < splits, -float("inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    at = (row * splits + split)[:, None] * dim + channels[None, :]
+    values = tl.load(parts + at, (split < splits)[:, None] & (channels < dim)[None, :], 0.0)
+    result = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + row * dim + channels, result.to(out.dtype.element_ty), channels < dim)
+
+
+def attention(
+    queries: torch.Tensor, kv: torch.Tensor, batch: AttentionBatch, scale: float, window: int | None
+) -> torch.Tensor:
+    """See Kernels.attention."""
+    num_tokens, num_heads, dim = queries.shape
+    num_tiles, kv_heads = len(batch.tiles), kv.shape[2]
+    group = num_heads // kv_heads
+    block_m = max(16, triton.next_power_of_2(batch.tile_tokens * group))
+    block_d = max(16, triton.next_power_of_2(dim))
+    # Keys and values are staged in shared memory, which wide heads in fp32 would overflow.
+    block_n = max(16, min(TUNE["bn"], 256 * TUNE["bn"] // (block_d * kv.dtype.itemsize)))
+    # A few decoding sequences cannot fill a GPU, so each one's keys are shared out.
+    splits = 1
+    if batch.tile_tokens == 1:
+        splits = max(1, min(_MAX_SPLITS, TUNE["programs"] // (num_tiles * kv_heads)))
+
+    out = parts = torch.empty_like(queries)
+    log_totals = None
+    if splits > 1:
+        parts = queries.new_empty((num_tokens, num_heads, splits, dim), dtype=torch.float32)
+        log_totals = parts.new_empty(parts.shape[:-1])
+    _attend[num_tiles, kv_heads, splits](
+        *(parts, log_totals, queries, kv, batch.tiles, batch.pages),
+        *(scale * _LOG2_E, window or 2**31 - 1),
+        *(kv.stride(0), kv_heads, group, dim, block_m, block_n, block_d),
+        num_warps=TUNE["w"],
+        num_stages=TUNE["s"],
+    )
+    if splits > 1:
+        _merge_splits[(num_tokens * num_heads,)](
+            out, parts, log_totals, splits, dim, _MAX_SPLITS, block_d
+        )
+    return out.flatten(1)

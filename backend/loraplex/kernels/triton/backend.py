@@ -1,0 +1,25 @@
+"""The GPU back end: cuBLAS through torch for the base matrices, and Triton-lang for the rest."""
+
+from loraplex.kernels.interface import Kernels
+from loraplex.kernels.triton import attention, lora, rowwise
+
+
+class TritonKernels(Kernels):
+    """Also runs on CPU tensors, slowly, if TRITON_INTERPRET=1 was set before the import."""
+
+    name = "triton"
+    warm_up_steps = ((1,), (130,), (1,) * 300)
+
+    add_lora = staticmethod(lora.add_lora)
+    add_rms_norm = staticmethod(rowwise.add_rms_norm)
+    silu_mul = staticmethod(rowwise.silu_mul)
+    rotate_and_store = staticmethod(rowwise.rotate_and_store)
+    attention = staticmethod(attention.attention)
+
+    # Two sizes of each and no more, because every size is compiled apart.
+
+    def tile_tokens(self, group_size: int, longest_run: int) -> int:
+        return 1 if longest_run == 1 else max(1, 64 // group_size)
+
+    def chunk_rows(self, largest_group: int) -> int:
+        return 16 if largest_group <= 128 else 64

@@ -1,0 +1,175 @@
+"""Grouped LoRA: shrink to the ranks, then expand into the output.
+
+Both grids run over the step's chunks, and a program whose adapter lacks its slice or rank block
+leaves at once, so work follows real tokens and true ranks.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from loraplex.kernels import layout
+from loraplex.kernels.layout import Linear, LoraBatch, Pool
+
+_RANKS = tl.constexpr(layout.RANK_BLOCK)
+_ROW_ALIGN = tl.constexpr(layout.ROW_ALIGN)
+_HEADER_SIZE = tl.constexpr(layout.HEADER_SIZE)
+_FIRST_BLOCK = tl.constexpr(layout.FIRST_BLOCK)
+_NUM_BLOCKS = tl.constexpr(layout.NUM_BLOCKS)
+_RANK = tl.constexpr(layout.RANK)
+_SCALE = tl.constexpr(layout.SCALE)
+_TILES = tl.constexpr(layout.TILES)
+
+_MAX_SPLITS = 8
+TUNE = {"programs": 512, "bk": 256, "bn": 256, "sw": 4, "ew": 4, "ss": 3}
+
+
+@triton.jit
+def _open_chunk(chunks: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, ...]:
+    """This program's place in `rows` and its length, and the target's blocks and their number."""
+    chunk = chunks + tl.program_id(0) * 3
+    table = tl.load(chunk + 2).to(tl.pointer_type(tl.int64))
+    header = table + target * _HEADER_SIZE
+    blocks = table + tl.load(header + _FIRST_BLOCK)
+    return tl.load(chunk), tl.load(chunk + 1), blocks, tl.load(header + _NUM_BLOCKS).to(tl.int32)
+
+
+@triton.jit
+def _load_columns(
+    pool: tl.tensor,
+    tiles: tl.tensor,
+    rank: tl.tensor,
+    first: tl.tensor,
+    width: tl.tensor,
+    dtype: tl.constexpr,
+    tile_width: tl.constexpr,
+    count: tl.constexpr,
+) -> tl.tensor:
+    """[_RANKS, count] of a matrix, from column `first`. Zero past its rank and width."""
+    index = first // tile_width
+    tile = tl.multiple_of((pool + tl.load(tiles + index)).to(tl.pointer_type(dtype)), 16)
+    stride = tl.cdiv(tl.minimum(tile_width, width - index * tile_width), _ROW_ALIGN) * _ROW_ALIGN
+    ranks = tl.arange(0, _RANKS)[:, None]
+    columns = (tl.multiple_of(first % tile_width, count) + tl.arange(0, count))[None, :]
+    return tl.load(tile + ranks * stride + columns, (ranks < rank) & (columns < stride), 0.0)
+
+
+@triton.jit(do_not_specialize=["first_target", "max_blocks"])
+def _shrink(
+    hidden: tl.tensor,
+    x: tl.tensor,
+    rows: tl.tensor,
+    chunks: tl.tensor,
+    pool: tl.tensor,
+    first_target: int,
+    max_blocks: int,
+    depth: tl.constexpr,
+    width_0: tl.constexpr,
+    width_1: tl.constexpr,
+    width_2: tl.constexpr,
+    tile_width: tl.constexpr,
+    splits: tl.constexpr,
+    block_m: tl.constexpr,
+    block_k: tl.constexpr,
+) -> None:
+    part, block = tl.program_id(1) // max_blocks, tl.program_id(1) % max_blocks
+    start, length, blocks, num_blocks = _open_chunk(chunks, first_target + part)
+    if block < num_blocks:
+        width = tl.where(part == 0, width_0, tl.where(part == 1, width_1, width_2))
+        entry = blocks + block * (_TILES + tl.cdiv(depth, tile_width) + tl.cdiv(width, tile_width))
+        rank = tl.load(entry + _RANK)
+        members = tl.arange(0, block_m)[:, None]
+        row = tl.load(rows + start + members, members < length, 0)
+        span: tl.constexpr = (depth + splits * block_k - 1) // (splits * block_k) * block_k
+        first = tl.program_id(2) * span
+        total = tl.zeros((block_m, _RANKS), tl.float32)
+        for k in range(first, tl.minimum(first + span, depth), block_k):
+            columns = (tl.multiple_of(k, block_k) + tl.arange(0, block_k))[None, :]
+            inputs = tl.load(x + row * depth + columns, (members < length) & (columns < depth), 0.0)
+            a = _load_columns(
+                pool, entry + _TILES, rank, k, depth, x.dtype.element_ty, tile_width, block_k
+            )
+            total = tl.dot(inputs, tl.trans(a), total, input_precision="ieee")
+        slot = ((start + members) * tl.num_programs(1) + tl.program_id(1)) * splits
+        at = (slot + tl.program_id(2)) * _RANKS + tl.arange(0, _RANKS)[None, :]
+        tl.store(hidden + at, total, members < length)
+
+
+@triton.jit(do_not_specialize=["first_target", "max_blocks"])
+def _expand(
+    y: tl.tensor,
+    hidden: tl.tensor,
+    rows: tl.tensor,
+    chunks: tl.tensor,
+    pool: tl.tensor,
+    first_target: int,
+    max_blocks: int,
+    depth: tl.constexpr,
+    width_0: tl.constexpr,
+    width_1: tl.constexpr,
+    width_2: tl.constexpr,
+    tile_width: tl.constexpr,
+    splits: tl.constexpr,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
+) -> None:
+    # The second axis runs over the first slice's columns, then the second's, then the third's.
+    end_0: tl.constexpr = (width_0 + block_n - 1) // block_n
+    end_1: tl.constexpr = end_0 + (width_1 + block_n - 1) // block_n
+    parts: tl.constexpr = 1 + (width_1 > 0) + (width_2 > 0)
+    step = tl.program_id(1)
+    part = (step >= end_0).to(tl.int32) + (step >= end_1).to(tl.int32)
+    first = (step - tl.where(part == 0, 0, tl.where(part == 1, end_0, end_1))) * block_n
+    width = tl.where(part == 0, width_0, tl.where(part == 1, width_1, width_2))
+    offset = tl.where(part == 0, 0, tl.where(part == 1, width_0, width_0 + width_1))
+
+    start, length, entry, num_blocks = _open_chunk(chunks, first_target + part)
+    if num_blocks > 0:
+        members = tl.arange(0, block_m)[:, None]
+        row = tl.load(rows + start + members, members < length, 0)
+        columns = (first + tl.arange(0, block_n))[None, :]
+        out = y + row * (width_0 + width_1 + width_2) + offset + columns
+        inside = (members < length) & (columns < width)
+        total = tl.load(out, inside, 0.0).to(tl.float32)
+        b_tiles: tl.constexpr = _TILES + (depth + tile_width - 1) // tile_width
+        for block in range(num_blocks):
+            slot = (((start + members) * parts + part) * max_blocks + block) * splits
+            # Partial sums are added in a fixed order: atomics would make greedy output vary.
+            shrunk = tl.zeros((block_m, _RANKS), tl.float32)
+            for split in tl.static_range(splits):
+                at = (slot + split) * _RANKS + tl.arange(0, _RANKS)[None, :]
+                shrunk += tl.load(hidden + at, members < length, 0.0)
+            rank = tl.load(entry + _RANK)
+            b = _load_columns(
+                pool, entry + b_tiles, rank, first, width, y.dtype.element_ty, tile_width, block_n
+            )
+            scale = tl.load(entry + _SCALE).to(tl.int32).to(tl.float32, bitcast=True)
+            total += scale * tl.dot(shrunk.to(b.dtype), b, input_precision="ieee")
+            entry += b_tiles + tl.cdiv(width, tile_width)
+        tl.store(out, total.to(y.dtype.element_ty), inside)
+
+
+def add_lora(
+    y: torch.Tensor, x: torch.Tensor, linear: Linear, batch: LoraBatch, pool: Pool
+) -> None:
+    """See Kernels.add_lora. The adapters must be stored in the dtype of `x`."""
+    num_chunks, lanes = len(batch.chunks), len(linear.widths) * batch.max_blocks
+    few_rows = batch.chunk_rows <= 16
+    room = 1 if few_rows and x.dtype != torch.float32 else 2
+    block_k = min(TUNE["bk"] // room, pool.tile_width)
+    block_n = min(TUNE["bn"] // room, pool.tile_width)
+    # Few chunks cannot fill a GPU, so each one's sum over the input is shared out.
+    splits = min(_MAX_SPLITS, triton.next_power_of_2(triton.cdiv(linear.in_features, block_k)))
+    if not few_rows:
+        splits = min(splits, 4)
+    hidden = x.new_empty((len(batch.rows), lanes, splits, layout.RANK_BLOCK), dtype=torch.float32)
+    widths = (*linear.widths, 0, 0)[:3]
+    shared = (
+        *(batch.rows, batch.chunks, pool.pages, linear.first_target, batch.max_blocks),
+        *(linear.in_features, *widths, pool.tile_width, splits, batch.chunk_rows),
+    )
+    _shrink[num_chunks, lanes, splits](
+        hidden, x, *shared, block_k, num_warps=TUNE["sw"], num_stages=TUNE["ss"]
+    )
+    steps = sum(triton.cdiv(width, block_n) for width in widths)
+    _expand[num_chunks, steps](y, hidden, *shared, block_n, num_warps=TUNE["ew"], num_stages=1)

@@ -1,0 +1,124 @@
+"""The operations that treat each token on its own: norm, activation, RoPE and the KV write."""
+
+import torch
+import triton
+import triton.language as tl
+
+from loraplex.kernels import layout
+from loraplex.kernels.layout import AttentionBatch
+
+_PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
+
+
+@triton.jit
+def _add_rms_norm(
+    out: tl.tensor,
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, block)
+    at, inside = tl.program_id(0).to(tl.int64) * width + columns, columns < width
+    x = tl.load(residual + at, inside, 0.0).to(tl.float32)
+    if update is not None:
+        x += tl.load(update + at, inside, 0.0).to(tl.float32)
+        tl.store(residual + at, x.to(residual.dtype.element_ty), inside)
+    x *= tl.rsqrt(tl.sum(x * x, 0) / width + eps) * tl.load(weight + columns, inside, 0.0)
+    tl.store(out + at, x.to(out.dtype.element_ty), inside)
+
+
+def add_rms_norm(
+    residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
+) -> torch.Tensor:
+    """See Kernels.add_rms_norm."""
+    out, width = torch.empty_like(residual), residual.shape[1]
+    block = triton.next_power_of_2(width)
+    warps = max(1, min(16, block // 256))
+    _add_rms_norm[(len(out),)](out, residual, update, weight, eps, width, block, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _silu_mul(out: tl.tensor, gate_up: tl.tensor, width: tl.constexpr, block: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * block + tl.arange(0, block)
+    inside = columns < width
+    gate = tl.load(gate_up + row * 2 * width + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + row * 2 * width + width + columns, inside, 0.0).to(tl.float32)
+    result = gate * tl.sigmoid(gate) * up
+    tl.store(out + row * width + columns, result.to(out.dtype.element_ty), inside)
+
+
+def silu_mul(gate_up: torch.Tensor) -> torch.Tensor:
+    """See Kernels.silu_mul."""
+    width, block = gate_up.shape[1] // 2, 1024
+    out = gate_up.new_empty((len(gate_up), width))
+    _silu_mul[len(out), triton.cdiv(width, block)](out, gate_up, width, block)
+    return out
+
+
+@triton.jit
+def _rotate_and_store(
+    queries: tl.tensor,
+    qkv: tl.tensor,
+    rope: tl.tensor,
+    qk_norm: tl.tensor,
+    kv: tl.tensor,
+    slots: tl.tensor,
+    eps: float,
+    page_stride: tl.constexpr,
+    heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    half: tl.constexpr,
+    block_h: tl.constexpr,
+    block_d: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * block_h + tl.arange(0, block_h))[:, None]
+    channels = tl.arange(0, block_d)[None, :]
+    inside = (head < heads + 2 * kv_heads) & (channels < half)
+    source = qkv + (row * (heads + 2 * kv_heads) + head) * 2 * half + channels
+    raw_first, raw_second = tl.load(source, inside, 0.0), tl.load(source + half, inside, 0.0)
+    first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
+    if qk_norm is not None:
+        factor = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * half) + eps)[:, None]
+        weight = qk_norm + tl.where(head < heads, 0, 2 * half) + channels
+        first *= factor * tl.load(weight, inside, 0.0)
+        second *= factor * tl.load(weight + half, inside, 0.0)
+    angles = rope + row * 2 * half + channels
+    cos, sin = tl.load(angles, channels < half, 0.0), tl.load(angles + half, channels < half, 0.0)
+    is_value = head >= heads + kv_heads
+    new_first = tl.where(is_value, raw_first, (first * cos - second * sin).to(raw_first.dtype))
+    new_second = tl.where(is_value, raw_second, (second * cos + first * sin).to(raw_first.dtype))
+
+    query = queries + (row * heads + head) * 2 * half + channels
+    tl.store(query, new_first, inside & (head < heads))
+    tl.store(query + half, new_second, inside & (head < heads))
+    slot = tl.load(slots + row)
+    page = kv + slot // _PAGE_TOKENS * page_stride
+    stored = page + ((head - heads) * _PAGE_TOKENS + slot % _PAGE_TOKENS) * 2 * half + channels
+    tl.store(stored, new_first, inside & (head >= heads))
+    tl.store(stored + half, new_second, inside & (head >= heads))
+
+
+def rotate_and_store(
+    qkv: torch.Tensor,
+    rope: torch.Tensor,
+    qk_norm: torch.Tensor | None,
+    eps: float,
+    kv: torch.Tensor,
+    batch: AttentionBatch,
+) -> torch.Tensor:
+    """See Kernels.rotate_and_store."""
+    _, _, kv_heads, _, dim = kv.shape
+    all_heads, block_h = qkv.shape[1] // dim, 16
+    heads = all_heads - 2 * kv_heads
+    queries = qkv.new_empty((len(qkv), heads, dim))
+    _rotate_and_store[len(qkv), triton.cdiv(all_heads, block_h)](
+        *(queries, qkv, rope, qk_norm, kv, batch.slots, eps),
+        *(kv.stride(0), heads, kv_heads, dim // 2, block_h, triton.next_power_of_2(dim // 2)),
+    )
+    return queries

@@ -1,0 +1,1 @@
+"""The `loraplex` command: writes model repositories and runs Triton on them."""

@@ -1,0 +1,15 @@
+"""Qwen2: a Llama with biases on q, k and v, whose later layers may have a sliding window."""
+
+from dataclasses import replace
+from typing import Any
+
+from loraplex.models.config import ModelConfig
+from loraplex.models.families import llama
+
+CLASSES = ("Qwen2ForCausalLM",)
+
+
+def describe(config: Any) -> ModelConfig:
+    return replace(
+        llama.plain(config), biased=frozenset({"qkv"}), windows=llama.windows_by_layer_type(config)
+    )

@@ -1,0 +1,153 @@
+"""The sampling keys of a request: their defaults, their ranges, and reading them from JSON."""
+
+import difflib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from loraplex.errors import InvalidArgumentError, shown
+from loraplex.parsing import parse_json, require_utf8
+
+DEFAULT_MAX_TOKENS = 256
+_MAX_STOP_STRINGS, _MAX_STOP_LENGTH = 256, 1024
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """The defaults are OpenAI's."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    n: int = 1
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    timeout_s: float | None = None
+
+
+def parse_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked values for SamplingParams. Null is unset, and numbers and booleans may be strings."""
+    for key in given:
+        if key not in _READERS:
+            near = difflib.get_close_matches(str(key)[:40], [*_READERS, "adapter_id"], 1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"The keys are {', '.join(_READERS)}"
+            raise InvalidArgumentError(f"unknown sampling key {shown(key)}. {hint}")
+    return {key: _READERS[key](key, value) for key, value in given.items() if value is not None}
+
+
+def model_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """What generation_config.json says of the sampling keys."""
+    keys = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+    given = {key: generation_config.get(key) for key in keys}
+    given["stop"] = generation_config.get("stop_strings")
+    if generation_config.get("do_sample") is False:
+        given["temperature"] = 0
+    try:
+        return parse_sampling(given)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"generation_config.json: {error}") from None
+
+
+def _to_number(value: Any) -> int | float | None:
+    if isinstance(value, str):
+        for kind in (int, float):
+            try:
+                return kind(value)
+            except ValueError:
+                continue
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def _integer(low: int, high: int = 2**31 - 1) -> Callable[[str, Any], int]:
+    def read(key: str, value: Any) -> int:
+        number = _to_number(value)
+        if number is None or not low <= number <= high or number != int(number):
+            raise InvalidArgumentError(
+                f"{key} must be a whole number from {low} to {high}, not {shown(value)}"
+            )
+        return int(number)
+
+    return read
+
+
+def _real(low: float, high: float, *, above: bool = False) -> Callable[[str, Any], float]:
+    least = math.nextafter(low, high) if above else low
+
+    def read(key: str, value: Any) -> float:
+        number = _to_number(value)
+        if number is None or not least <= number <= high:
+            span = f"above {low} and at most {high}" if above else f"from {low} to {high}"
+            raise InvalidArgumentError(f"{key} must be a number {span}, not {shown(value)}")
+        return float(number)
+
+    return read
+
+
+def _boolean(key: str, value: Any) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "false", "1", "0"):
+        raise InvalidArgumentError(f"{key} must be true or false, not {shown(value)}")
+    return word in ("true", "1")
+
+
+def _stop_strings(key: str, value: Any) -> tuple[str, ...]:
+    strings = value if isinstance(value, list | tuple) else [value]
+    if len(strings) > _MAX_STOP_STRINGS or not all(
+        isinstance(string, str) and 0 < len(string) <= _MAX_STOP_LENGTH for string in strings
+    ):
+        raise InvalidArgumentError(
+            f"{key} must be a string of 1 to {_MAX_STOP_LENGTH} characters, or a list of up to "
+            f"{_MAX_STOP_STRINGS} of them, not {shown(value)}"
+        )
+    return tuple(require_utf8(string, key) for string in strings)
+
+
+def _token_ids(key: str, value: Any) -> tuple[int, ...]:
+    # A request parameter is a scalar, so a list or a map arrives there as JSON text.
+    value = parse_json(value, key) if isinstance(value, str) else value
+    ids = value if isinstance(value, list | tuple) else [value]
+    return tuple(_integer(0)(f"each of {key}", token) for token in ids)
+
+
+def _logit_bias(key: str, value: Any) -> dict[int, float]:
+    value = parse_json(value, key) if isinstance(value, str) else value
+    if not isinstance(value, Mapping):
+        raise InvalidArgumentError(f"{key} must map token ids to numbers, not {shown(value)}")
+    return {
+        _integer(0)(f"each key of {key}", token): _real(-100, 100)(f"each value of {key}", bias)
+        for token, bias in value.items()
+    }
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "max_tokens": _integer(1),
+    "min_tokens": _integer(0),
+    "temperature": _real(0, 100),
+    "top_p": _real(0, 1, above=True),
+    "top_k": _integer(-1),  # 0 and -1 both turn it off, as in transformers and vLLM
+    "min_p": _real(0, 1),
+    "seed": _integer(-(2**63), 2**64 - 1),
+    "n": _integer(1, 128),
+    "repetition_penalty": _real(0.01, 100),
+    "presence_penalty": _real(-2, 2),
+    "frequency_penalty": _real(-2, 2),
+    "logit_bias": _logit_bias,
+    "stop": _stop_strings,
+    "stop_token_ids": _token_ids,
+    "ignore_eos": _boolean,
+    "logprobs": _integer(0, 100),
+    "prompt_logprobs": _integer(0, 100),
+    "timeout_s": _real(0, 7 * 24 * 3600, above=True),
+}

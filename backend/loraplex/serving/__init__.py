@@ -1,0 +1,1 @@
+"""The glue to Triton's Python backend: tensors in, responses out."""

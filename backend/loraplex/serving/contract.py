@@ -1,0 +1,39 @@
+"""The model's tensors, which config.pbtxt is written from. docs/api.md says what they mean."""
+
+from typing import NamedTuple
+
+
+class Tensor(NamedTuple):
+    name: str
+    data_type: str
+    length: int  # -1 for any
+
+
+INPUTS = (
+    Tensor("text_input", "STRING", 1),
+    Tensor("input_ids", "INT32", -1),
+    Tensor("messages", "STRING", 1),
+    Tensor("control", "STRING", 1),
+    Tensor("adapter_id", "STRING", 1),
+    Tensor("tools", "STRING", 1),
+    Tensor("stream", "BOOL", 1),
+    Tensor("sampling_parameters", "STRING", 1),
+    Tensor("exclude_input_in_output", "BOOL", 1),
+)
+
+OUTPUTS = (
+    Tensor("text_output", "STRING", -1),
+    Tensor("token_ids", "INT32", -1),
+    Tensor("token_logprobs", "FP32", -1),
+    Tensor("logprobs", "STRING", -1),
+    Tensor("prompt_logprobs", "STRING", -1),
+    Tensor("index", "INT32", 1),
+    Tensor("adapter_digest", "STRING", 1),
+    Tensor("finish_reason", "STRING", -1),
+    Tensor("num_input_tokens", "UINT32", 1),
+    Tensor("num_cached_tokens", "UINT32", 1),
+    Tensor("num_output_tokens", "UINT32", -1),
+)
+
+# Starts each line that the engine writes to Triton's standard error, where `serve` looks for it.
+LOG_PREFIX = "loraplex: "

@@ -1,0 +1,71 @@
+"""Reads a Triton request's tensors and parameters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loraplex.engine import Request
+from loraplex.errors import InvalidArgumentError, shown
+from loraplex.parsing import parse_json, parse_object
+
+_PROMPTS = ("text_input", "input_ids", "messages")
+
+
+@dataclass(frozen=True, eq=False)
+class Control:
+    """A question about the server, rather than a prompt."""
+
+    fields: dict[str, Any]
+
+
+def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request | Control:
+    """`parameters` is the request's parameters as JSON. The result shares no memory with Triton."""
+    for name, tensor in tensors.items():
+        if len(tensor) != 1:
+            raise InvalidArgumentError(
+                f"{name} holds a batch of {len(tensor)}: send each prompt as its own request"
+            )
+    given = [name for name in (*_PROMPTS, "control") if name in tensors]
+    if len(given) != 1:
+        raise InvalidArgumentError(
+            f"give exactly one of {', '.join(_PROMPTS)} and control, "
+            f"not {' and '.join(given) or 'none'}"
+        )
+
+    def text(name: str) -> str | None:
+        try:
+            return tensors[name].item().decode() if name in tensors else None
+        except UnicodeDecodeError as error:
+            raise InvalidArgumentError(f"{name} is not valid UTF-8 at byte {error.start}") from None
+
+    def flag(name: str, default: bool) -> bool:
+        return bool(tensors[name].item()) if name in tensors else default
+
+    if (control := text("control")) is not None:
+        return Control(parse_object(control, "control"))
+    messages, tools = text("messages"), text("tools")
+    return Request(
+        text=text("text_input"),
+        input_ids=tensors["input_ids"][0].tolist() if "input_ids" in tensors else None,
+        messages=None if messages is None else parse_json(messages, "messages") or [],
+        tools=parse_json(tools, "tools") if tools else None,
+        adapter=text("adapter_id"),
+        sampling=_merge_sampling(text("sampling_parameters"), parameters),
+        stream=flag("stream", False),
+        echo=not flag("exclude_input_in_output", True),
+    )
+
+
+def _merge_sampling(tensor: str | None, parameters: str) -> dict[str, Any]:
+    sampling = parse_object(tensor or "{}", "sampling_parameters")
+    for key, value in parse_object(parameters or "{}", "the request's parameters").items():
+        if key.startswith("triton_"):
+            continue  # reserved for Triton's own use
+        if sampling.get(key) not in (None, value):
+            raise InvalidArgumentError(
+                f"{shown(key)} differs between sampling_parameters and the request's parameters"
+            )
+        sampling[key] = value
+    return sampling

@@ -1,0 +1,87 @@
+"""One model instance: an engine on its own thread, between Triton's requests and the responder."""
+
+import json
+import logging
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from loraplex.engine import Engine, Request
+from loraplex.engine.resources import worker_pool
+from loraplex.errors import LoraplexError, as_loraplex_error
+from loraplex.serving.control import answer_control
+from loraplex.serving.inputs import Control, read_request
+from loraplex.serving.placement import Placement
+from loraplex.serving.responder import Channel, Responder
+
+log = logging.getLogger(__name__)
+
+
+class Instance:
+    def __init__(self, placement: Placement) -> None:
+        self._name = placement.instance
+        self._stopping = threading.Event()
+        self._responder = Responder(self._cancel)
+        self._controls = worker_pool("control", 2)
+        built: Future[Engine] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(placement, built), name="loraplex-engine", daemon=True
+        )
+        self._thread.start()
+        self._engine = built.result()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def accept(self, triton_request: Any) -> None:
+        """Never raises, since that would fail every request in the dynamic batcher's group."""
+        channel = Channel(
+            triton_request.get_response_sender(), frozenset(triton_request.requested_output_names())
+        )
+        key: object = object()
+        try:
+            try:
+                tensors = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
+                key = read_request(tensors, triton_request.parameters())
+                channel.stream = isinstance(key, Request) and key.stream
+            finally:
+                self._responder.open(key, channel)
+            if not self.is_alive:
+                raise LoraplexError("the engine has stopped: see the server's log")
+            if isinstance(key, Request):
+                self._engine.submit(key)
+            else:
+                self._controls.submit(self._answer, key)
+        except Exception as error:
+            self._responder.reply(key, as_loraplex_error(error))
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._thread.join(5)
+        self._responder.close()
+        self._controls.shutdown(wait=False, cancel_futures=True)
+
+    def _run(self, placement: Placement, built: Future[Engine]) -> None:
+        # Built on this thread, because the CUDA device and OpenMP's threads belong to a thread.
+        try:
+            engine = Engine(placement.settings, placement.device, placement.sharers)
+        except BaseException as error:
+            built.set_exception(error)
+            return
+        built.set_result(engine)
+        with engine:
+            while not self._stopping.is_set():
+                if updates := engine.step():
+                    self._responder.post(updates)
+
+    def _answer(self, control: Control) -> None:
+        try:
+            answer = answer_control(self._engine, self._name, control.fields)
+            self._responder.reply(control, json.dumps(answer))
+        except Exception as error:
+            self._responder.reply(control, as_loraplex_error(error))
+
+    def _cancel(self, key: object) -> None:
+        if isinstance(key, Request):
+            self._engine.abort(key)

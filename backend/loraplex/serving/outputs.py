@@ -1,0 +1,44 @@
+"""Lays out the engine's outputs as a response's tensors."""
+
+import json
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from loraplex.engine import Output
+from loraplex.serving.contract import OUTPUTS
+
+_NUMPY_TYPES = {"STRING": object, "INT32": np.int32, "UINT32": np.uint32, "FP32": np.float32}
+_TYPES = {tensor.name: _NUMPY_TYPES[tensor.data_type] for tensor in OUTPUTS}
+
+
+def output_values(outputs: Sequence[Output]) -> dict[str, list[Any]]:
+    """One response: a streamed sample's news, or all the samples of an unstreamed request."""
+    first = outputs[0]
+    values: dict[str, list[Any]] = {
+        "text_output": [output.text for output in outputs],
+        "token_ids": [token for output in outputs for token in output.token_ids],
+        "index": [first.index],
+        "adapter_digest": [first.adapter_digest],
+        "num_input_tokens": [first.num_input_tokens],
+        "num_cached_tokens": [0],  # there is no prefix cache
+        "num_output_tokens": [len(output.token_ids) for output in outputs],
+    }
+    if first.finish_reason:
+        values["finish_reason"] = [output.finish_reason for output in outputs]
+    if first.logprobs is not None:
+        values["token_logprobs"] = [x for output in outputs for x in output.token_logprobs or ()]
+        values["logprobs"] = [json.dumps(output.logprobs) for output in outputs]
+    if first.prompt_logprobs is not None:
+        values["prompt_logprobs"] = [json.dumps(first.prompt_logprobs)]
+    return values
+
+
+def to_arrays(values: Mapping[str, list[Any]], requested: Container[str]) -> dict[str, np.ndarray]:
+    """Only those asked for: Triton 2.51 frees the others without holding the GIL."""
+    return {
+        name: np.array([[x.encode() if isinstance(x, str) else x for x in row]], _TYPES[name])
+        for name, row in values.items()
+        if name in requested
+    }

@@ -1,0 +1,151 @@
+"""The one thread that touches response senders.
+
+A send takes about 390 µs and a cancellation check 80 µs, so neither belongs on the engine
+thread. One owner also means that no sender is used after its final flag, which in Triton reads
+freed memory, and that each gets exactly one final flag, which Triton does not add.
+"""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+import triton_python_backend_utils as pb_utils
+
+from loraplex.engine.request import Output, Update
+from loraplex.errors import CancelledError, LoraplexError, UnavailableError
+from loraplex.serving.outputs import output_values, to_arrays
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_POLLS_AT_ONCE = 128
+
+
+@dataclass
+class Channel:
+    """The way back to one caller."""
+
+    sender: Any
+    requested: frozenset[str]
+    stream: bool = False
+    unsent: dict[int, Output] = field(default_factory=dict)  # by sample
+
+
+class _Open(NamedTuple):
+    key: object
+    channel: Channel
+
+
+class _Reply(NamedTuple):
+    key: object
+    answer: str | LoraplexError
+
+
+class Responder:
+    """Its methods only queue a message, and may be called from any thread."""
+
+    def __init__(self, on_cancel: Callable[[Any], None]) -> None:
+        self._on_cancel = on_cancel
+        self._inbox: queue.SimpleQueue[_Open | _Reply | list[Update] | None] = queue.SimpleQueue()
+        self._channels: OrderedDict[object, Channel] = OrderedDict()  # least lately polled first
+        self._thread = threading.Thread(target=self._run, name="loraplex-responder", daemon=True)
+        self._thread.start()
+
+    def open(self, key: object, channel: Channel) -> None:
+        self._inbox.put(_Open(key, channel))
+
+    def reply(self, key: object, answer: str | LoraplexError) -> None:
+        """Ends a request with one text, or with an error."""
+        self._inbox.put(_Reply(key, answer))
+
+    def post(self, updates: list[Update]) -> None:
+        self._inbox.put(updates)
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join(5)
+
+    def _run(self) -> None:
+        next_poll = 0.0
+        while True:
+            messages = []
+            with contextlib.suppress(queue.Empty):
+                messages.append(self._inbox.get(timeout=_POLL_SECONDS))
+                # All that has piled up is taken at once, so a lagging stream is merged.
+                messages += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
+            updates: list[Update] = []
+            for message in messages:
+                if isinstance(message, _Open):
+                    self._channels[message.key] = message.channel
+                elif isinstance(message, _Reply):
+                    self._finish(message.key, message.answer)
+                elif message is not None:
+                    updates += message
+            self._deliver(updates)
+            if any(message is None for message in messages):
+                for key in list(self._channels):
+                    self._finish(key, UnavailableError("the model is shutting down"))
+                return
+            if time.monotonic() >= next_poll:
+                self._poll()
+                next_poll = time.monotonic() + _POLL_SECONDS
+
+    def _deliver(self, updates: Sequence[Update]) -> None:
+        latest: dict[object, Update] = {}
+        for update in updates:
+            if channel := self._channels.get(update.request):
+                latest[update.request] = update
+                for output in update.outputs:
+                    if channel.unsent.setdefault(output.index, output) is not output:
+                        channel.unsent[output.index].extend(output)
+        for key, update in latest.items():
+            channel = self._channels[key]
+            outputs, channel.unsent = list(channel.unsent.values()), {}
+            groups = [[o] for o in outputs] if channel.stream or not outputs else [outputs]
+            for group in groups:
+                final = update.final and not update.error and group is groups[-1]
+                self._send(key, output_values(group), final)
+            if update.error:
+                self._finish(key, update.error)
+
+    def _poll(self) -> None:
+        for key, channel in list(islice(self._channels.items(), _POLLS_AT_ONCE)):
+            self._channels.move_to_end(key)
+            if channel.sender.is_cancelled():
+                self._on_cancel(key)
+                self._finish(key, CancelledError("the caller left"))
+
+    def _finish(self, key: object, answer: str | LoraplexError) -> None:
+        self._send(key, {"text_output": [answer]} if isinstance(answer, str) else answer, True)
+
+    def _send(self, key: object, body: dict[str, list[Any]] | LoraplexError, final: bool) -> None:
+        channel = self._channels.pop(key, None) if final else self._channels.get(key)
+        if channel is None:
+            return
+        flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0
+        try:
+            channel.sender.send(_response(body, channel.requested), flags)
+        except Exception as error:  # such as a full /dev/shm. This thread must outlive it
+            log.error("could not send a response: %s", error)
+            self._on_cancel(key)
+            self._channels.pop(key, None)
+            with contextlib.suppress(Exception):
+                failure = _response(LoraplexError(f"could not send the response: {error}"), ())
+                channel.sender.send(failure, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def _response(body: dict[str, list[Any]] | LoraplexError, requested: Any) -> Any:
+    if isinstance(body, LoraplexError):
+        # Most routes lose the code, so the message carries it too.
+        message = f"{body.code}: {body}".encode(errors="backslashreplace").decode()
+        error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, body.code))
+        return pb_utils.InferenceResponse(output_tensors=[], error=error)
+    arrays = to_arrays(body, requested)
+    return pb_utils.InferenceResponse([pb_utils.Tensor(name, a) for name, a in arrays.items()])

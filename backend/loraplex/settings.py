@@ -1,0 +1,134 @@
+"""Every engine setting, once. Each is a flag of `loraplex serve` and a config.pbtxt parameter."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any
+
+from loraplex.errors import InvalidArgumentError, shown
+
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_UNITS |= {unit: 1024**power for power, p in enumerate("kmgt", 1) for unit in (p, p + "ib")}
+
+
+def parse_size(value: Any) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", str(value).lower())
+    if not match or match[2] not in _UNITS or float(match[1]) * _UNITS[match[2]] < 1:
+        raise ValueError("a size such as 512MiB or 20GiB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
+
+
+def parse_count(value: Any) -> int:
+    if not re.fullmatch(r"\s*0*[1-9][0-9]*\s*", str(value)):
+        raise ValueError("a whole number above 0")
+    return int(value)
+
+
+def _parse_seconds(value: Any) -> float:
+    try:
+        if 0 < float(value) < math.inf:
+            return float(value)
+    except ValueError:
+        pass
+    raise ValueError("a number of seconds above 0")
+
+
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if value not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return value
+
+    return parse
+
+
+def _setting(default: Any, parse: Callable[[Any], Any], metavar: str, meaning: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": meaning})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What an engine serves, and with how much. Values may be text, such as memory="2GiB"."""
+
+    model: str = _setting(MISSING, os.fspath, "MODEL", "the base model: a hub id or a folder")
+    adapters: str | None = _setting(
+        None, os.fspath, "DIR", "serve each adapter under this folder by its relative path"
+    )
+    dtype: str = _setting(
+        "auto",
+        _one_of("auto", "float32", "bfloat16", "float16"),
+        "TYPE",
+        "auto (as stored), float32, bfloat16 or float16. CPU arithmetic is always float32",
+    )
+    memory: int | None = _setting(
+        None,
+        parse_size,
+        "SIZE",
+        "the pool for KV cache and resident adapters, shared out among a device's instances "
+        "(default: 1 to 4 GiB on the CPU, most of what is free on a GPU)",
+    )
+    host_cache: int = _setting(
+        2**30, parse_size, "SIZE", "host memory for adapters read from disk (default: 1GiB)"
+    )
+    threads: int | None = _setting(
+        None, parse_count, "N", "CPU threads, shared out among instances (default: every core)"
+    )
+    max_batch_tokens: int | None = _setting(
+        None, parse_count, "N", "tokens in one step (default: 512 on the CPU, 4096 on a GPU)"
+    )
+    max_queue: int = _setting(
+        2048, parse_count, "N", "requests that may wait on an instance (default: 2048)"
+    )
+    timeout: float = _setting(
+        600.0,
+        _parse_seconds,
+        "SECONDS",
+        "the deadline of a request that sets no timeout_s (default: 600)",
+    )
+    kernels: str = _setting(
+        "auto",
+        _one_of("auto", "cpu", "triton", "reference"),
+        "NAME",
+        "auto (by device), cpu, triton or reference. For finding faults",
+    )
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if value is None and setting.default is None:
+                continue
+            try:
+                object.__setattr__(self, setting.name, setting.metadata["parse"](value))
+            except (ValueError, TypeError) as wanted:
+                raise InvalidArgumentError(
+                    f"{setting.name} must be {wanted}, not {shown(value)}"
+                ) from None
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, Any]) -> "Settings":
+        """An empty value means the default."""
+        known = [setting.name for setting in fields(cls)]
+        for name in parameters:
+            if name not in known:
+                raise InvalidArgumentError(
+                    f"unknown setting {shown(name)}. The settings are {', '.join(known)}"
+                )
+        given = {name: value for name, value in parameters.items() if value not in ("", None)}
+        if "model" not in given:
+            raise InvalidArgumentError("the setting 'model' is required")
+        return cls(**given)
+
+    def to_parameters(self) -> dict[str, str]:
+        """Every setting as text, left empty where it has its default."""
+        values = ((setting, getattr(self, setting.name)) for setting in fields(self))
+        return {s.name: "" if value == s.default else str(value) for s, value in values}

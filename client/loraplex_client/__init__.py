@@ -1,0 +1,25 @@
+"""Talks to a Loraplex server over gRPC or HTTP. The names below are the whole public API."""
+
+from loraplex_client.aio import AsyncClient, AsyncStream
+from loraplex_client.errors import (
+    InvalidArgumentError,
+    LoraplexError,
+    NotFoundError,
+    UnavailableError,
+    UnreachableError,
+)
+from loraplex_client.results import Completion
+from loraplex_client.sync import Client, Stream
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Client",
+    "Completion",
+    "InvalidArgumentError",
+    "LoraplexError",
+    "NotFoundError",
+    "Stream",
+    "UnavailableError",
+    "UnreachableError",
+]

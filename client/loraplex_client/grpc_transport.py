@@ -1,0 +1,123 @@
+"""gRPC, through tritonclient's stubs. Each request has its own stream on a shared channel,
+because gRPC cancels whole streams."""
+
+from collections.abc import AsyncGenerator, Generator
+from typing import Any
+
+import grpc
+import numpy as np
+from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
+from tritonclient.utils import serialize_byte_tensor
+
+from loraplex_client.errors import LoraplexError, UnreachableError, error_from_message
+from loraplex_client.inputs import Inputs
+from loraplex_client.results import Tensors
+
+_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # The default grows to two minutes, long after a restarted server is back.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class GrpcTransport:
+    def __init__(self, address: str, model: str, timeout: float | None) -> None:
+        self._address, self._model, self._timeout = address, model, timeout
+        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def call(self, inputs: Inputs) -> Generator[Tensors, None, None]:
+        call = self._stub.ModelStreamInfer(iter([_request(self._model, inputs)]), self._timeout)
+        try:
+            for response in call:
+                yield _tensors(response)
+        except grpc.RpcError as error:
+            raise _failure(self._address, error) from None
+        finally:
+            call.cancel()
+
+    def is_ready(self) -> bool:
+        try:
+            request = service_pb2.ModelReadyRequest(name=self._model)
+            return self._stub.ModelReady(request, self._timeout).ready
+        except grpc.RpcError:
+            return False
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+class AsyncGrpcTransport:
+    def __init__(self, address: str, model: str, timeout: float | None) -> None:
+        self._address, self._model, self._timeout = address, model, timeout
+        self._channel: Any = None
+
+    @property
+    def _stub(self) -> Any:
+        # A channel belongs to the event loop that runs when it is made, so it waits for one.
+        if self._channel is None:
+            self._channel = grpc.aio.insecure_channel(self._address, _OPTIONS)
+            self._made_stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        return self._made_stub
+
+    async def call(self, inputs: Inputs) -> AsyncGenerator[Tensors, None]:
+        requests = iter([_request(self._model, inputs)])
+        call = self._stub.ModelStreamInfer(requests, timeout=self._timeout)
+        try:
+            async for response in call:
+                yield _tensors(response)
+        except grpc.RpcError as error:
+            raise _failure(self._address, error) from None
+        finally:
+            call.cancel()
+
+    async def is_ready(self) -> bool:
+        try:
+            request = service_pb2.ModelReadyRequest(name=self._model)
+            return (await self._stub.ModelReady(request, timeout=self._timeout)).ready
+        except grpc.RpcError:
+            return False
+
+    async def close(self) -> None:
+        if self._channel is not None:
+            await self._channel.close()
+
+
+def _request(model: str, inputs: Inputs) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    for name, value in inputs.items():
+        if isinstance(value, str):
+            datatype, data = (
+                "BYTES",
+                serialize_byte_tensor(np.array([value.encode()], object)).item(),
+            )
+        elif isinstance(value, bool):
+            datatype, data = "BOOL", bytes([value])
+        else:
+            datatype, data = "INT32", np.array(value, np.int32).tobytes()
+        length = len(value) if isinstance(value, list) else 1
+        request.inputs.add(name=name, datatype=datatype, shape=(1, length))
+        request.raw_input_contents.append(data)
+    return request
+
+
+def _tensors(response: Any) -> Tensors:
+    if response.error_message:
+        raise error_from_message(response.error_message)
+    result = InferResult(response.infer_response)
+    return {
+        output.name: [
+            value.decode() if isinstance(value, bytes) else value
+            for value in result.as_numpy(output.name).ravel().tolist()
+        ]
+        for output in response.infer_response.outputs
+    }
+
+
+def _failure(address: str, error: Any) -> LoraplexError:
+    codes = grpc.StatusCode
+    if error.code() in (codes.UNAVAILABLE, codes.CANCELLED, codes.DEADLINE_EXCEEDED):
+        return UnreachableError(f"no answer from grpc://{address}: {error.details()}")
+    return error_from_message(error.details() or str(error.code()))

@@ -1,0 +1,113 @@
+"""HTTP, through Triton's generate routes. Its /infer route refuses decoupled models."""
+
+import json
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from loraplex_client.errors import LoraplexError, UnreachableError, error_from_message
+from loraplex_client.inputs import Inputs
+from loraplex_client.results import Tensors
+
+
+class HttpTransport:
+    def __init__(self, url: str, model: str, timeout: float | None) -> None:
+        self._url = url
+        self._http = httpx.Client(**_options(url, model, timeout))
+
+    def call(self, inputs: Inputs) -> Generator[Tensors, None, None]:
+        with _typed_errors(self._url), self._http.stream(**_request(inputs)) as response:
+            body = _Body(response)
+            for data in response.iter_bytes():
+                yield from body.feed(data)
+            yield from body.end()
+
+    def is_ready(self) -> bool:
+        try:
+            return self._http.get("ready").is_success
+        except httpx.TransportError:
+            return False
+
+    def close(self) -> None:
+        self._http.close()
+
+
+class AsyncHttpTransport:
+    def __init__(self, url: str, model: str, timeout: float | None) -> None:
+        self._url = url
+        self._http = httpx.AsyncClient(**_options(url, model, timeout))
+
+    async def call(self, inputs: Inputs) -> AsyncGenerator[Tensors, None]:
+        with _typed_errors(self._url):
+            async with self._http.stream(**_request(inputs)) as response:
+                body = _Body(response)
+                async for data in response.aiter_bytes():
+                    for tensors in body.feed(data):
+                        yield tensors
+                for tensors in body.end():
+                    yield tensors
+
+    async def is_ready(self) -> bool:
+        try:
+            return (await self._http.get("ready")).is_success
+        except httpx.TransportError:
+            return False
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+
+class _Body:
+    """Server-sent events, or one JSON object.
+
+    Split as bytes: httpx's lines also end at characters such as U+2028, which text may hold.
+    """
+
+    def __init__(self, response: httpx.Response) -> None:
+        self._status = response.status_code
+        self._buffer = b""
+
+    def feed(self, data: bytes) -> Iterator[Tensors]:
+        self._buffer += data
+        while self._buffer.startswith(b"data:") and b"\n\n" in self._buffer:
+            event, _, self._buffer = self._buffer.partition(b"\n\n")
+            yield self._read(event.removeprefix(b"data:"))
+
+    def end(self) -> Iterator[Tensors]:
+        if self._buffer.strip() or self._status != httpx.codes.OK:
+            yield self._read(self._buffer)
+
+    def _read(self, source: bytes) -> Tensors:
+        try:
+            fields = dict(json.loads(source))
+        except (ValueError, TypeError):
+            raise LoraplexError(f"HTTP {self._status}, not from Triton: {source[:200]!r}") from None
+        if "error" in fields or self._status != httpx.codes.OK:
+            raise error_from_message(str(fields.get("error", fields)))
+        # The routes turn a tensor of one element into a scalar.
+        return {name: x if isinstance(x, list) else [x] for name, x in fields.items()}
+
+
+def _options(url: str, model: str, timeout: float | None) -> dict[str, Any]:
+    return {
+        "base_url": f"{url}/v2/models/{quote(model)}",
+        "timeout": httpx.Timeout(timeout, connect=10),
+        # Each request holds a connection while it runs, so a limit would cap the batch.
+        "limits": httpx.Limits(max_connections=None),
+    }
+
+
+def _request(inputs: Inputs) -> dict[str, Any]:
+    route = "generate_stream" if inputs.get("stream") else "generate"
+    return {"method": "POST", "url": route, "json": inputs}
+
+
+@contextmanager
+def _typed_errors(url: str) -> Iterator[None]:
+    try:
+        yield
+    except httpx.TransportError as error:
+        raise UnreachableError(f"no answer from {url}: {error!r}") from None

@@ -1,0 +1,95 @@
+"""Turns a call's arguments into the model's inputs, and a URL into its transport."""
+
+import json
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from loraplex_client.errors import InvalidArgumentError
+
+DEFAULT_URL = "grpc://127.0.0.1:8001"
+DEFAULT_MODEL = "loraplex"
+
+# Text, token ids, or chat messages.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+Inputs = dict[str, str | bool | list[int]]
+
+
+def split_url(url: str) -> tuple[bool, str]:
+    """Whether it means HTTP, and the address as that transport wants it."""
+    scheme, _, address = url.rstrip("/").rpartition("://")
+    if scheme not in ("", "grpc", "http", "https"):
+        raise InvalidArgumentError(f"the URL must start with grpc://, http:// or https://: {url}")
+    return (True, f"{scheme}://{address}") if scheme.startswith("http") else (False, address)
+
+
+def generation_inputs(
+    prompt: Prompt,
+    adapter: str | None,
+    stream: bool,
+    /,
+    tools: Tools | None = None,
+    echo: bool = False,
+    **sampling: Any,
+) -> Inputs:
+    # Always the same inputs, because Triton batches together only requests that agree in them.
+    inputs: Inputs = {
+        **_prompt_input(prompt),
+        "adapter_id": adapter or "",
+        "tools": _to_json(tools) if tools else "",
+        "stream": stream,
+        "sampling_parameters": _to_json(sampling),
+        "exclude_input_in_output": not echo,
+    }
+    for name, value in inputs.items():
+        if isinstance(value, str) and value.encode(errors="ignore").decode() != value:
+            raise InvalidArgumentError(f"{name} is not valid UTF-8")
+    return inputs
+
+
+def control_inputs(op: str, **arguments: Any) -> Inputs:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    return {"control": _to_json({"op": op, **given})}
+
+
+def tokenize_inputs(prompt: str | Sequence[Mapping[str, Any]], tools: Tools | None) -> Inputs:
+    form = "text" if isinstance(prompt, str) else "messages"
+    return control_inputs("tokenize", tools=tools, **{form: prompt})
+
+
+def count_samples(options: Mapping[str, Any]) -> int:
+    """A bad `n` counts as 1, and is left for the server to refuse."""
+    try:
+        return int(options.get("n") or 1)
+    except (TypeError, ValueError):
+        return 1
+
+
+def require_one_sample(options: Mapping[str, Any]) -> None:
+    if count_samples(options) > 1:
+        raise InvalidArgumentError("generate returns one sample: call generate_all for n of them")
+
+
+def _prompt_input(prompt: Any) -> Inputs:
+    if isinstance(prompt, str):
+        return {"text_input": prompt}
+    items = list(prompt)
+    if not items:
+        raise InvalidArgumentError("the prompt is empty")
+    if all(isinstance(item, Mapping) for item in items):
+        return {"messages": _to_json(items)}
+    if isinstance(prompt, bytes) or not all(isinstance(item, Integral) for item in items):
+        raise InvalidArgumentError("a prompt is a string, a list of token ids, or of chat messages")
+    if not all(abs(token) < 2**31 for token in items):
+        raise InvalidArgumentError("the prompt has a token id outside the vocabulary")
+    return {"input_ids": [int(token) for token in items]}
+
+
+def _to_json(value: Any) -> str:
+    def plain(item: Any) -> Any:
+        if not hasattr(item, "tolist"):  # NumPy's numbers and arrays have it
+            raise InvalidArgumentError(f"cannot send {item!r} as JSON")
+        return item.tolist()
+
+    return json.dumps(value, default=plain)

@@ -1,0 +1,84 @@
+"""Answers, and how they are read from a response's tensors."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from loraplex_client.errors import UnreachableError
+
+# A response's tensors by name, each flattened, with strings decoded.
+Tensors = Mapping[str, list[Any]]
+
+# {token id: {"logprob": ..., "rank": ..., "decoded_token": ...}}
+Alternatives = dict[int, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A whole sample or, in a stream, what is new in it."""
+
+    text: str
+    token_ids: list[int]
+    index: int  # which of the `n` samples
+    finish_reason: str | None  # "stop" or "length", once the sample has ended
+    token_logprobs: list[float] | None
+    logprobs: list[Alternatives] | None
+    prompt_logprobs: list[Alternatives | None] | None
+    adapter_digest: str
+    num_input_tokens: int
+    num_cached_tokens: int
+
+
+def only_response(responses: list[Tensors]) -> Tensors:
+    if not responses:
+        raise UnreachableError("the server closed the call without an answer")
+    return responses[0]
+
+
+def read_completions(tensors: Tensors) -> list[Completion]:
+    completions, start = [], 0
+    for i, (text, count) in enumerate(
+        zip(tensors["text_output"], tensors["num_output_tokens"], strict=True)
+    ):
+        own, start = slice(start, start + count), start + count
+        completions.append(
+            Completion(
+                text=text,
+                token_ids=tensors["token_ids"][own],
+                index=tensors["index"][0] + i,
+                finish_reason=tensors["finish_reason"][i] if "finish_reason" in tensors else None,
+                token_logprobs=tensors["token_logprobs"][own] if "logprobs" in tensors else None,
+                logprobs=_alternatives(tensors, "logprobs", i),
+                prompt_logprobs=_alternatives(tensors, "prompt_logprobs", 0),
+                adapter_digest=tensors["adapter_digest"][0],
+                num_input_tokens=tensors["num_input_tokens"][0],
+                num_cached_tokens=tensors["num_cached_tokens"][0],
+            )
+        )
+    return completions
+
+
+class StreamReader:
+    """Notices a stream that ends before its samples do, which must not pass for a short answer."""
+
+    def __init__(self, num_samples: int) -> None:
+        self._unfinished = num_samples
+
+    def read(self, tensors: Tensors) -> Completion:
+        (completion,) = read_completions(tensors)
+        self._unfinished -= completion.finish_reason is not None
+        return completion
+
+    def end(self) -> None:
+        if self._unfinished > 0:
+            raise UnreachableError("the stream ended before the answer did")
+
+
+def _alternatives(tensors: Tensors, name: str, index: int) -> list[Any] | None:
+    if name not in tensors:
+        return None
+    return [
+        entry and {int(token): scores for token, scores in entry.items()}
+        for entry in json.loads(tensors[name][index])
+    ]

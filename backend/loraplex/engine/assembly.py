@@ -69,8 +69,9 @@ def assemble(settings: Settings, device_name: str, sharers: int) -> Assembly:
         decoder, _make_pool(page, resources.pool_bytes(settings, device, sharers), device)
     )
     max_batch_tokens = settings.max_batch_tokens or (512 if device.type == "cpu" else 4096)
-    log.info("warming up")
-    runner.warm_up()
+    if device.type == "cuda":
+        log.info("warming up")
+        runner.warm_up()
     adapters = AdapterStore(
         catalog,
         AdapterReader(config, kernels, page),

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 _BROKEN = "\ufffd"
-_CONTEXT_TOKENS = 4
 
 
 class Detokenizer:
@@ -11,9 +10,9 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._context = list(prompt[-_CONTEXT_TOKENS:])
-        if decode(self._context).endswith(_BROKEN):
-            self._context = []
+        # A character has up to four bytes, so one of these tails starts on a whole one.
+        tails = (list(prompt[-count:]) for count in range(4, 8))
+        self._context = next((tail for tail in tails if not decode(tail).endswith(_BROKEN)), [])
         self._context_text = decode(self._context)
         self._pending: list[int] = []
         self._sent = 0  # characters of the pending tokens' text

@@ -146,6 +146,7 @@ class Engine:
             "device": str(kernels.device),
             "dtype": str(kernels.dtype).removeprefix("torch."),
             "kernels": kernels.name,
+            "cuda_graphs": len(parts.runner.graphs or ()),
             "threads": parts.threads,
             "page_bytes": parts.runner.pool.page.num_bytes,
             "pages": pages.num_pages,

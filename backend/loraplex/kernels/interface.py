@@ -13,7 +13,7 @@ class Kernels(ABC):
 
     name: str
     # Steps that between them launch every variant of every kernel, as the lengths of their runs.
-    warm_up_steps: tuple[tuple[int, ...], ...] = ((1,),)
+    warm_up_steps: tuple[tuple[int, ...], ...] = ()
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

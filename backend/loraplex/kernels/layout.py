@@ -8,6 +8,8 @@ PAGE_TOKENS = 16
 # The largest head, and the most query heads on one KV head, that the kernels have room for.
 MAX_HEAD_DIM = 256
 MAX_GROUP_SIZE = 128
+# The slot of a token that only pads a step. Its KV is written nowhere.
+NO_SLOT = -1
 
 # An adapter's matrices are cut into blocks of at most this many ranks.
 RANK_BLOCK = 16

@@ -10,6 +10,7 @@ from loraplex.kernels.batching import Run, build_batch
 from loraplex.kernels.layout import PAGE_TOKENS, Pool
 from loraplex.kernels.tiling import tile_adapter
 from loraplex.models.decoder import Decoder
+from loraplex.models.graphs import DecodeGraphs, replays_agree
 from loraplex.models.sampler import Candidate, Draw, choose_tokens, score_tokens
 from loraplex.models.sampling_params import SamplingParams
 
@@ -41,12 +42,16 @@ class Runner:
     def __init__(self, decoder: Decoder, pool: Pool) -> None:
         self.decoder = decoder
         self.pool = pool
+        self.graphs: DecodeGraphs | None = None
 
     @torch.inference_mode()
     def run(self, works: Sequence[Work]) -> list[Result]:
-        decoder = self.decoder
-        batch = build_batch([w.run for w in works], decoder.kernels, decoder.config.group_size)
-        hidden = decoder.forward(batch, self.pool)
+        decoder, runs = self.decoder, [work.run for work in works]
+        if self.graphs is not None and self.graphs.can_run(runs):
+            hidden = self.graphs.forward(runs)
+        else:
+            batch = build_batch(runs, decoder.kernels, decoder.config.group_size)
+            hidden = decoder.forward(batch, self.pool)
 
         results = [Result() for _ in works]
         to_draw: list[tuple[int, Draw, Result]] = []
@@ -64,7 +69,7 @@ class Runner:
         return results
 
     def warm_up(self) -> None:
-        """Compiles every variant of every kernel, so that no request waits for a compiler.
+        """Compiles every variant of every kernel on a GPU, so that no request waits for that.
 
         It scribbles on the first pages, so call it while the pool is empty.
         """
@@ -76,6 +81,8 @@ class Runner:
             runs = [Run([0] * n, 0, [0] * -(-n // PAGE_TOKENS), adapter) for n in lengths]
             draw = Draw(SamplingParams(top_p=0.5, logprobs=1), "", [0], 1, ())
             self.run([Work(run, None if i else draw) for i, run in enumerate(runs)])
+        if replays_agree(self.decoder, self.pool.page):
+            self.graphs = DecodeGraphs(self.decoder, self.pool)
 
     def _draw(
         self,

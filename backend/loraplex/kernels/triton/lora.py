@@ -21,7 +21,7 @@ _SCALE = tl.constexpr(layout.SCALE)
 _TILES = tl.constexpr(layout.TILES)
 
 _MAX_SPLITS = 8
-TUNE = {"programs": 512, "bk": 256, "bn": 256, "sw": 4, "ew": 4, "ss": 3}
+TUNE = {"splits": 8, "bk": 256, "bn": 256, "sw": 4, "ew": 4, "ss": 3}
 
 
 @triton.jit
@@ -31,7 +31,9 @@ def _open_chunk(chunks: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, ...]:
     table = tl.load(chunk + 2).to(tl.pointer_type(tl.int64))
     header = table + target * _HEADER_SIZE
     blocks = table + tl.load(header + _FIRST_BLOCK)
-    return tl.load(chunk), tl.load(chunk + 1), blocks, tl.load(header + _NUM_BLOCKS).to(tl.int32)
+    length = tl.load(chunk + 1)
+    num_blocks = tl.where(length > 0, tl.load(header + _NUM_BLOCKS), 0)  # none for padding
+    return tl.load(chunk), length, blocks, num_blocks.to(tl.int32)
 
 
 @triton.jit
@@ -159,7 +161,7 @@ def add_lora(
     block_k = min(TUNE["bk"] // room, pool.tile_width)
     block_n = min(TUNE["bn"] // room, pool.tile_width)
     # Few chunks cannot fill a GPU, so each one's sum over the input is shared out.
-    splits = min(_MAX_SPLITS, triton.next_power_of_2(triton.cdiv(linear.in_features, block_k)))
+    splits = min(TUNE["splits"], triton.next_power_of_2(triton.cdiv(linear.in_features, block_k)))
     if not few_rows:
         splits = min(splits, 4)
     hidden = x.new_empty((len(batch.rows), lanes, splits, layout.RANK_BLOCK), dtype=torch.float32)

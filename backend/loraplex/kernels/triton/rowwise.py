@@ -8,6 +8,7 @@ from loraplex.kernels import layout
 from loraplex.kernels.layout import AttentionBatch
 
 _PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
+_NO_SLOT = tl.constexpr(layout.NO_SLOT)
 
 
 @triton.jit
@@ -100,8 +101,9 @@ def _rotate_and_store(
     slot = tl.load(slots + row)
     page = kv + slot // _PAGE_TOKENS * page_stride
     stored = page + ((head - heads) * _PAGE_TOKENS + slot % _PAGE_TOKENS) * 2 * half + channels
-    tl.store(stored, new_first, inside & (head >= heads))
-    tl.store(stored + half, new_second, inside & (head >= heads))
+    kept = inside & (head >= tl.where(slot == _NO_SLOT, heads + 2 * kv_heads, heads))
+    tl.store(stored, new_first, kept)
+    tl.store(stored + half, new_second, kept)
 
 
 def rotate_and_store(

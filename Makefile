@@ -1,0 +1,49 @@
+# Triton's embedded build needs Python 3.11 or 3.12.
+PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null \
+	&& echo $$p && break; done)
+BIN := .venv/bin
+
+.PHONY: setup demo lint test bench perf-analyzer install-check gpu-check
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "Install Python 3.11 or 3.12, or set PYTHON."; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+bench: setup
+	$(BIN)/python -m benchmarks.standard
+
+perf-analyzer: setup
+	$(BIN)/python -m benchmarks.perf_analyzer
+
+# Real installs into fresh environments, which is too slow for `make test`.
+install-check: setup
+	$(BIN)/pytest -m install
+
+# Installs nothing and needs no network. Without .venv, it uses the machine's own Python.
+GPU_PYTHON ?= $(if $(wildcard .venv/installed),$(BIN)/python,python3)
+gpu-check: export PYTHONPATH := $(CURDIR)/backend$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check:
+	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU")'
+	OMP_NUM_THREADS=2 $(GPU_PYTHON) -m pytest -q tests/kernels tests/engine \
+		--ignore tests/kernels/test_targets.py \
+		$$($(GPU_PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
+	$(GPU_PYTHON) -m benchmarks.gpu_kernels
+	$(GPU_PYTHON) -m benchmarks.gpu_engine

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+import torch
+
+# Triton-lang reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.tiny import Zoo  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return Zoo(tmp_path_factory.mktemp("zoo"))

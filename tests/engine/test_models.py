@@ -1,0 +1,108 @@
+"""Base models that must be refused, and odd ones that must not be."""
+
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+from loraplex import InvalidArgumentError, NotFoundError, Settings
+from tests.support.engines import check_staggered, greedy, make_engine
+from tests.support.tiny import Tiny, random_prompt
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return Tiny(shutil.copytree(tiny.model, tmp_path / "model"), tiny.adapters)
+
+
+def edit_config(model, **changes):
+    path = model / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(model, change):
+    tensors = safetensors.torch.load((model / "model.safetensors").read_bytes())
+    change(tensors)
+    safetensors.torch.save_file(tensors, model / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"intermediate_size": 100}, r"gate_proj.weight is \[150, 72\]"),
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"mlp_bias": False}, "does not use, such as model.layers.0.mlp.down_proj.bias"),
+    ],
+)
+def test_what_the_decoder_lacks_is_refused_by_name(copy, changes, message):
+    edit_config(copy.model, **changes)
+    with pytest.raises(InvalidArgumentError, match=message):
+        make_engine(copy)
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize("cut", [True, False], ids=["cut off", "missing"])
+def test_a_damaged_folder_is_refused(copy, file, cut):
+    path = copy.model / file
+    path.write_bytes(path.read_bytes()[:100]) if cut else path.unlink()
+    with pytest.raises(InvalidArgumentError, match=file.split(".")[0]):
+        make_engine(copy)
+
+
+def test_a_path_that_is_not_there_is_not_found(tmp_path):
+    with pytest.raises(NotFoundError, match="neither a folder nor a hub id"):
+        make_engine(Tiny(tmp_path / "absent", tmp_path))
+
+
+def test_an_old_config_and_old_buffers_are_understood(copy):
+    old = {
+        "rope_parameters": None,
+        "rope_theta": 300,
+        "rope_scaling": {"type": "linear", "factor": 2.0},
+    }
+    edit_config(copy.model, **old)
+    name = "model.layers.0.self_attn.rotary_emb.inv_freq"
+    edit_weights(copy.model, lambda tensors: tensors.update({name: torch.ones(6)}))
+    with make_engine(copy) as engine:
+        check_staggered(engine, copy.judge, [greedy(random_prompt(30), "full")])
+
+
+def test_a_tied_config_with_its_own_head_follows_transformers(copy):
+    edit_config(copy.model, tie_word_embeddings=True)
+    with make_engine(copy) as engine:
+        check_staggered(engine, copy.judge, [greedy(random_prompt(5))])
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("2MiB", 2**21), ("1.5 gib", 3 * 2**29), ("2GB", 2 * 10**9), (4096, 4096)]
+)
+def test_sizes_are_read_as_people_write_them(text, size):
+    assert Settings("m", memory=text).memory == size
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"memory": "lots"},
+        {"memory": "0"},
+        {"threads": "0"},
+        {"dtype": "int4"},
+        {"timeout": "nan"},
+        {"mem": "1"},
+    ],
+    ids=str,
+)
+def test_a_bad_setting_is_named(bad):
+    with pytest.raises(InvalidArgumentError, match=next(iter(bad))):
+        Settings.from_parameters({"model": "m"} | bad)

@@ -1,0 +1,50 @@
+"""The operations that know nothing of adapters or pages."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from loraplex.kernels.layout import DTYPES, Linear
+from loraplex.kernels.probe import TOLERANCE, relative_error
+from tests.support.engines import make_kernels
+
+
+def randn(kernels, *shape):
+    return torch.randn(shape).to(kernels.device, kernels.dtype)
+
+
+@pytest.mark.parametrize("shape", [(1, 7), (19, 72), (35, 1100)])
+@pytest.mark.parametrize("with_update", [False, True])
+def test_norm_adds_its_update_first(kernels, shape, with_update):
+    residual, weight = randn(kernels, *shape), randn(kernels, shape[1])
+    update = randn(kernels, *shape) if with_update else None
+    total = (residual.double() + (update.double() if with_update else 0)).cpu()
+    actual = kernels.add_rms_norm(residual, update, weight, 0.01)
+    expected = functional.rms_norm(total, shape[1:], weight.double().cpu(), 0.01)
+    assert relative_error(actual, expected) <= TOLERANCE[kernels.dtype]
+    assert relative_error(residual, total) <= TOLERANCE[kernels.dtype]
+
+
+@pytest.mark.parametrize("shape", [(1, 7), (35, 1100)])
+@pytest.mark.parametrize("scale", [1, 50])
+def test_silu_gates_the_second_half(kernels, shape, scale):
+    gate, up = scale * randn(kernels, *shape), randn(kernels, *shape)
+    expected = (functional.silu(gate.double()) * up.double()).cpu()
+    actual = kernels.silu_mul(torch.cat([gate, up], dim=1))
+    assert relative_error(actual, expected) <= TOLERANCE[kernels.dtype]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (50, 37), (333, 130)], ids=str)
+def test_cpu_matmul_keeps_stored_weights_and_ignores_neighbouring_rows(dtype, shape):
+    kernels = make_kernels("cpu-float32")
+    # Some are subnormal in fp16.
+    weight = (torch.randn(shape) * 10 ** -torch.randint(7, shape).float()).to(dtype)
+    bias, x = torch.randn(shape[0]) / 100, torch.randn(300, shape[1])
+    linear = Linear(kernels.pack(weight), bias, shape[1], shape[:1], 0)
+    whole = kernels.matmul(x, linear)
+    assert linear.weight.dtype == dtype
+    assert relative_error(whole, x.double() @ weight.double().T + bias) <= 2e-6
+    for rows in range(1, 30):
+        assert torch.equal(kernels.matmul(x[:rows], linear), whole[:rows])
+    assert torch.equal(kernels.embed(linear.weight, torch.arange(shape[0])), weight.float())

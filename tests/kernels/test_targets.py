@@ -1,0 +1,45 @@
+"""The kernels on hardware that this machine may not have."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# An A10's, the least among the GPUs from sm_80 on.
+SHARED_MEMORY = 99 * 1024
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_every_gpu_kernel_compiles(capability, dtype):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_kernels", capability, dtype]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    variants = [json.loads(line) for line in done.stdout.splitlines()]
+
+    sources = "".join(p.read_text() for p in Path("backend/loraplex/kernels/triton").glob("*.py"))
+    launched = {line.split("[")[0].strip() for line in sources.splitlines() if "](" in line}
+    assert {variant["name"] for variant in variants} == {n for n in launched if n.startswith("_")}
+    for variant in variants:
+        assert variant["cubin"] > 0
+        assert variant["shared"] <= SHARED_MEMORY or capability == "90", variant
+        assert variant["mma"] == (variant["name"] in ("_shrink", "_expand", "_attend")), variant
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
+@pytest.mark.parametrize(
+    ("cpu", "features"), [("x86-64", "+sse2"), ("haswell", "+avx,+avx2,+fma,+f16c")]
+)
+def test_cpu_kernels_on_narrower_vectors(cpu, features):
+    if "avx2" in features and "avx2" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this CPU has no AVX2")
+    env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    files = [f"tests/kernels/test_{name}.py" for name in ("lora", "attention", "dense")]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "cpu", "-p", "no:cacheprovider", *files]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]

@@ -1,0 +1,122 @@
+"""The scheduler with no model. Pages hold four tokens."""
+
+import random
+
+import pytest
+
+from loraplex.scheduling.pages import AdapterNeed, PageTable
+from loraplex.scheduling.scheduler import Scheduler, Sequence
+
+A, B, C = (AdapterNeed(name, 3) for name in "abc")
+
+
+def make(pages=100, budget=100):
+    return Scheduler(PageTable(pages), 4, budget)
+
+
+def add(scheduler, length, adapter=None):
+    sequence = Sequence([0] * length, adapter)
+    scheduler.add(sequence)
+    return sequence
+
+
+def step(scheduler):
+    """Schedules, and gives a new token to each sequence that has caught up."""
+    plan = scheduler.schedule()
+    for piece in plan.pieces:
+        if piece.end == len(piece.sequence.token_ids):
+            piece.sequence.token_ids.append(0)
+    return plan
+
+
+def spans(plan):
+    return [piece[:3] for piece in plan.pieces]
+
+
+def test_a_long_prompt_is_chunked_behind_the_decodes():
+    scheduler = make(budget=8)
+    short = add(scheduler, 3)
+    step(scheduler)
+    long, later = add(scheduler, 16), add(scheduler, 2)
+    assert spans(step(scheduler)) == [(short, 3, 4), (long, 0, 7)]
+    assert spans(step(scheduler)) == [(short, 4, 5), (long, 7, 14)]
+    assert spans(step(scheduler)) == [(short, 5, 6), (long, 14, 16), (later, 0, 2)]
+
+
+def test_the_youngest_is_preempted_and_comes_back_first():
+    scheduler = make(pages=2)
+    old, young, queued = add(scheduler, 4), add(scheduler, 4), add(scheduler, 1)
+    step(scheduler)
+    assert spans(step(scheduler)) == [(old, 4, 5)]
+    assert list(scheduler.waiting) == [young, queued]
+    scheduler.remove(old)
+    assert spans(step(scheduler)) == [(young, 0, 5)]
+
+
+def test_removal_frees_pages_at_once():
+    scheduler = make(pages=10, budget=4)
+    running, waiting = add(scheduler, 20, A), add(scheduler, 4)
+    step(scheduler)
+    assert scheduler.pages.num_free == 2
+    scheduler.remove(running)
+    scheduler.remove(waiting)
+    assert scheduler.pages.has_room(10)
+    assert step(scheduler).pieces == ()
+
+
+def test_requests_for_one_adapter_share_its_pages():
+    scheduler = make(pages=5)
+    add(scheduler, 2, A), add(scheduler, 2, A)
+    first, second = step(scheduler).pieces
+    assert first.adapter_pages == second.adapter_pages
+
+
+def test_kv_grows_at_the_cost_of_the_adapter_that_has_been_idle_longest():
+    scheduler = make(pages=8)
+    for adapter in (A, B, A):
+        sequence = add(scheduler, 1, adapter)
+        assert step(scheduler).evicted == ()
+        scheduler.remove(sequence)
+    add(scheduler, 12)
+    assert step(scheduler).evicted == ("b",)
+
+
+def test_a_cold_adapter_is_not_overtaken_by_a_busy_one():
+    scheduler = make(pages=5)
+    first = add(scheduler, 1, A)
+    step(scheduler)
+    cold, _ = add(scheduler, 1, B), add(scheduler, 1, A)
+    assert spans(step(scheduler)) == [(first, 1, 2)]
+    scheduler.remove(first)
+    assert spans(step(scheduler)) == [(cold, 0, 1)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_under_churn_no_page_has_two_owners_and_all_finish(seed):
+    draw = random.Random(seed)
+    scheduler = make(pages=12, budget=draw.choice([1, 5, 40]))
+    ends, arrivals, placed = {}, 60, {}
+    for _ in range(5000):
+        if arrivals and draw.random() < 0.3:
+            arrivals -= 1
+            sequence = add(scheduler, draw.randint(1, 20), draw.choice([None, A, B, C]))
+            ends[sequence] = len(sequence.token_ids) + draw.randint(1, 16)
+        plan = step(scheduler)
+        assert sum(p.end - p.start for p in plan.pieces) <= scheduler.max_batch_tokens
+        assert plan.pieces or not ends
+        for digest in plan.evicted:
+            del placed[digest]
+        for piece in plan.pieces:
+            assert piece.start < piece.end <= 4 * len(piece.pages)
+            if need := piece.sequence.adapter:
+                assert placed.setdefault(need.digest, piece.adapter_pages) == piece.adapter_pages
+        held = [page for sequence in scheduler.running for page in sequence.pages]
+        held += [page for pages in placed.values() for page in pages]
+        assert len(held) == len(set(held)) == 12 - scheduler.pages.num_free
+        for sequence, end in list(ends.items()):
+            if len(sequence.token_ids) == end or draw.random() < 0.005:
+                scheduler.remove(sequence)
+                del ends[sequence]
+    assert not arrivals
+    assert not ends
+    assert scheduler.pages.has_room(12)

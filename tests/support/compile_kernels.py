@@ -1,0 +1,62 @@
+"""Compiles, with no GPU, every kernel variant that a model the size of Llama 3 8B launches.
+
+Run as a script, because a process that interprets kernels cannot compile them.
+Prints one JSON line for each variant.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from loraplex.kernels.batching import Run, build_batch
+from loraplex.kernels.layout import Linear, PageShape, Pool
+from loraplex.kernels.tiling import PlacedAdapter
+from loraplex.kernels.triton.backend import TritonKernels
+
+
+def compile_instead_of_launching(target):
+    seen = set()
+
+    def run(kernel, *args, grid, warmup, **options):
+        signature, constants, attributes = {}, {}, {}
+        for i, (parameter, value) in enumerate(zip(kernel.params, args, strict=True)):
+            if parameter.is_constexpr or value is None:
+                signature[parameter.name], constants[parameter.name] = "constexpr", value
+            else:
+                signature[parameter.name] = mangle_type(value)
+                if isinstance(value, torch.Tensor):
+                    attributes[(i,)] = [["tt.divisibility", 16]]
+        if (key := repr((kernel.__name__, signature, constants))) not in seen:
+            seen.add(key)
+            source = ASTSource(kernel, signature, constants, attributes)
+            compiled = triton.compile(source, target=target, options=options)
+            facts = {"cubin": len(compiled.asm["cubin"]), "shared": compiled.metadata.shared}
+            print(
+                json.dumps({"name": kernel.__name__, "mma": "mma" in compiled.asm["ptx"]} | facts)
+            )
+
+    JITFunction.run = run
+
+
+def launch_everything(dtype):
+    kernels = TritonKernels(torch.device("cpu"), dtype)
+    pool = Pool(PageShape(32, 8, 128, dtype), 1, kernels.device)
+    adapter = PlacedAdapter(torch.zeros(2, dtype=torch.int64), 1)
+    for lengths in kernels.warm_up_steps:
+        batch = build_batch([Run([0] * n, 0, [0] * n, adapter) for n in lengths], kernels, 4)
+        x, qkv = (torch.empty(sum(lengths), width, dtype=dtype) for width in (4096, 6144))
+        kernels.add_rms_norm(x, x, x[0], 1e-5)
+        kernels.add_lora(qkv, x, Linear(x, None, 4096, (4096, 1024, 1024), 0), batch.lora, pool)
+        q = kernels.rotate_and_store(qkv, x.float(), x, 1e-5, pool.kv[0], batch.attention)
+        kernels.attention(q, pool.kv[0], batch.attention, 0.1, None)
+        kernels.silu_mul(qkv)
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching(GPUTarget("cuda", int(sys.argv[1]), 32))
+    launch_everything(getattr(torch, sys.argv[2]))

@@ -1,0 +1,62 @@
+"""Engines and kernels for tests, on the GPU where there is one."""
+
+import time
+
+import torch
+
+from loraplex import Engine, Request, Settings
+from loraplex.engine.resources import choose_kernels
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 1}
+
+# The interpreter's bf16 dot gives garbage, so that dtype needs a GPU.
+HALF_DTYPES = ["float16", "bfloat16"] if DEVICE == "cuda" else ["float16"]
+BACKENDS = ["cpu-float32", "triton-float32", *(f"triton-{dtype}" for dtype in HALF_DTYPES)]
+
+
+def make_kernels(backend):
+    name, dtype = backend.split("-")
+    device = torch.device(DEVICE if name == "triton" else "cpu")
+    return choose_kernels(name, device, getattr(torch, dtype), threads=3)
+
+
+def make_engine(tiny, **settings):
+    settings = {"adapters": tiny.adapters, "memory": "8MiB", "dtype": "float32"} | settings
+    device = DEVICE if settings.get("kernels", "triton") == "triton" else "cpu"
+    return Engine(Settings(tiny.model, **settings), device)
+
+
+def greedy(prompt, adapter=None, max_tokens=8, stream=False, **sampling):
+    sampling = GREEDY | {"max_tokens": max_tokens} | sampling
+    return Request(input_ids=prompt, adapter=adapter, sampling=sampling, stream=stream)
+
+
+def step_until(engine, condition):
+    """Steps until `condition(updates so far)` holds, and returns those updates."""
+    updates, deadline = [], time.monotonic() + 200
+    while not condition(updates):
+        assert time.monotonic() < deadline
+        updates += engine.step()
+    return updates
+
+
+def run_staggered(engine, requests, gap=2):
+    """Submits one request every `gap` steps. Returns each one's final update."""
+    finals = {}
+    for request in requests:
+        engine.submit(request)
+        for _ in range(gap):
+            finals |= {u.request: u for u in engine.step() if u.final}
+    left = len(requests) - len(finals)
+    updates = step_until(engine, lambda updates: sum(u.final for u in updates) == left)
+    finals |= {u.request: u for u in updates if u.final}
+    return [finals[request] for request in requests]
+
+
+def check_staggered(engine, judge, requests, gap=2):
+    for request, update in zip(requests, run_staggered(engine, requests, gap), strict=True):
+        assert update.error is None
+        assert len(update.outputs[0].token_ids) == request.sampling["max_tokens"]
+        judge.check(request.adapter, request.input_ids, update.outputs[0])
+    assert engine.info()["kv_pages"] == 0

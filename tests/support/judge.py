@@ -1,0 +1,41 @@
+"""What is right: transformers and PEFT in fp32, one request at a time."""
+
+import peft
+import torch
+import transformers
+
+TOLERANCE = 2e-3
+
+
+class Judge:
+    def __init__(self, model, adapters, dtype=torch.float32, device="cpu"):
+        self._base, self._adapters, self._dtype, self._device = model, adapters, dtype, device
+        self._models = {}
+
+    def model(self, adapter):
+        """Each adapter gets a base model of its own, so that none can affect another."""
+        if adapter not in self._models:
+            model = transformers.AutoModelForCausalLM.from_pretrained(self._base, dtype=self._dtype)
+            if adapter:
+                model = peft.PeftModel.from_pretrained(model, self._adapters / adapter)
+            self._models[adapter] = model.to(self._device).eval()
+        return self._models[adapter]
+
+    @torch.no_grad()
+    def logprobs(self, adapter, token_ids):
+        """Row i is the distribution of the token after token_ids[i]."""
+        inputs = torch.tensor([token_ids], device=self._device)
+        return self.model(adapter or None)(input_ids=inputs).logits[0].float().log_softmax(-1).cpu()
+
+    def score(self, adapter, prompt, token_ids):
+        """The log-probability of each of those tokens, and of the best at its place."""
+        rows = self.logprobs(adapter, [*prompt, *token_ids])[len(prompt) - 1 : -1]
+        return rows[range(len(rows)), token_ids], rows.amax(-1)
+
+    def check(self, adapter, prompt, answer, greedy=True):
+        """`answer` has token_ids and token_logprobs."""
+        assert len(answer.token_ids) == len(answer.token_logprobs) > 0
+        own, best = self.score(adapter, prompt, answer.token_ids)
+        assert (torch.tensor(answer.token_logprobs) - own).abs().max() <= TOLERANCE, adapter
+        if greedy:
+            assert (best - own).max() <= TOLERANCE, adapter

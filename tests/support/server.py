@@ -1,0 +1,93 @@
+"""A real Triton server, started the way a user starts it."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+
+from loraplex_client import AsyncClient, Client
+
+LORAPLEX = [sys.executable, "-m", "loraplex"]
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [s.getsockname()[1] for s in sockets]
+    for s in sockets:
+        s.close()
+    return ports
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    """`command` gets the three port flags, which `serve` and tritonserver spell alike."""
+
+    def __init__(self, command, models=("loraplex",), **popen):
+        self.http_port, self.grpc_port, self.metrics_port = ports = free_ports(3)
+        flags = [f"--{n}-port={p}" for n, p in zip(("http", "grpc", "metrics"), ports, strict=True)]
+        self.models = models
+        self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*map(str, command), *flags], stdout=self._log, stderr=subprocess.STDOUT, **popen
+        )
+
+    @classmethod
+    def serve(cls, tiny, *flags, **popen):
+        command = [*LORAPLEX, "serve", tiny.model, "--adapters", tiny.adapters, "--device", "cpu"]
+        return cls([*command, *flags], **popen)
+
+    @classmethod
+    def stock(cls, repository, models=("loraplex",), flags=(), **popen):
+        addresses = [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
+        command = [*LORAPLEX, "tritonserver", "--model-repository", repository, *addresses]
+        return cls([*command, *flags], models, **popen)
+
+    @property
+    def log(self):
+        with open(self._log.name, errors="replace") as file:  # noqa: PTH123
+            return file.read()
+
+    def url(self, scheme="grpc"):
+        return f"{scheme}://127.0.0.1:{self.grpc_port if scheme == 'grpc' else self.http_port}"
+
+    def client(self, scheme="grpc", model="loraplex"):
+        return Client(self.url(scheme), model, timeout=120)
+
+    def async_client(self, scheme="grpc", model="loraplex"):
+        return AsyncClient(self.url(scheme), model, timeout=120)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def __enter__(self):
+        try:
+            for model in self.models:
+                with self.client("http", model) as client:
+                    wait_for(lambda: self.process.poll() is not None or client.is_ready(), 240)
+                assert self.process.poll() is None, self.log
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            children = self.descendants()
+            self.process.send_signal(signal.SIGTERM)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(40)
+            for process in [self.process, *children]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()

@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -10,17 +9,10 @@ import time
 
 import psutil
 
+from examples.local_server import free_ports
 from loraplex_client import AsyncClient, Client
 
 LORAPLEX = [sys.executable, "-m", "loraplex"]
-
-
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [s.getsockname()[1] for s in sockets]
-    for s in sockets:
-        s.close()
-    return ports
 
 
 def wait_for(condition, seconds=30):

@@ -71,14 +71,12 @@ def _run(
             console.print(stage, markup=False)
 
     triton = TritonProcess(_arguments(repository, ports), show)
-    ready = False
     try:
         url = f"{ports.url('http', ports.http)}/v2/models/{model.name}/ready"
         with status, httpx.Client(trust_env=False, timeout=2) as http:
             while not _answers(http, url):
                 _pause(triton)
         triton.watch_stubs()
-        ready = True
         print(_ready_line(model, ports), flush=True)
         while True:
             _pause(triton)
@@ -86,7 +84,7 @@ def _run(
         # A second Ctrl-C must not cut the clean-up short.
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        triton.stop(gently=ready and triton.failure() is None)
+        triton.stop()
 
 
 def _arguments(repository: str, ports: Ports) -> list[str]:

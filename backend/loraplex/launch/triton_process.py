@@ -20,10 +20,10 @@ from loraplex.serving.contract import LOG_PREFIX
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 3
 _TRITON_LINE = re.compile(r"([IWE])\d{4} [\d:.]+ \d+ [\w.]+:\d+\] (.*)")
-# Triton says these on every machine without a GPU.
+# Triton says these on every machine without a GPU, and the last for each gRPC error status.
 _HARMLESS = re.compile(
     r"pinned (system )?memory|CUDA (driver|memory pool)|CudaDriverHelper|DCGM|GPU metrics"
-    r"|no CUDA-capable",
+    r"|no CUDA-capable|HandleCancellation called",
     re.IGNORECASE,
 )
 
@@ -79,16 +79,14 @@ class TritonProcess:
             return "an engine process died. If the machine ran out of memory, lower --memory"
         return self._fatal
 
-    def stop(self, *, gently: bool) -> None:
-        if gently:
-            self._process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_GRACE_SECONDS + 2)
+    def stop(self) -> None:
+        """At once. Nothing needs saving, and Triton's own shutdown takes seconds."""
         members = [p for p in psutil.process_iter() if _group_of(p.pid) == self._process.pid]
         # The stubs ignore SIGTERM.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        self._reader.join(2)
         psutil.wait_procs([member for member in members if _is_alive(member)], timeout=3)
         for path in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
             path.unlink(missing_ok=True)

@@ -26,6 +26,9 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _POLLS_AT_ONCE = 128
+# With the header triton_grpc_error, Triton 2.51 can crash if an error comes back while it is
+# still setting up the stream. An error waits until its request is this old.
+_ERROR_DELAY_SECONDS = 0.03
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Channel:
     requested: frozenset[str]
     stream: bool = False
     unsent: dict[int, Output] = field(default_factory=dict)  # by sample
+    opened: float = field(default_factory=time.monotonic)
 
 
 class _Open(NamedTuple):
@@ -55,6 +59,7 @@ class Responder:
         self._on_cancel = on_cancel
         self._inbox: queue.SimpleQueue[_Open | _Reply | list[Update] | None] = queue.SimpleQueue()
         self._channels: OrderedDict[object, Channel] = OrderedDict()  # least lately polled first
+        self._failed: dict[object, LoraplexError] = {}  # not yet sent
         self._thread = threading.Thread(target=self._run, name="loraplex-responder", daemon=True)
         self._thread.start()
 
@@ -77,7 +82,8 @@ class Responder:
         while True:
             messages = []
             with contextlib.suppress(queue.Empty):
-                messages.append(self._inbox.get(timeout=_POLL_SECONDS))
+                wait = _ERROR_DELAY_SECONDS / 3 if self._failed else _POLL_SECONDS
+                messages.append(self._inbox.get(timeout=wait))
                 # All that has piled up is taken at once, so a lagging stream is merged.
                 messages += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
             updates: list[Update] = []
@@ -89,9 +95,10 @@ class Responder:
                 elif message is not None:
                     updates += message
             self._deliver(updates)
+            self._send_errors()
             if any(message is None for message in messages):
                 for key in list(self._channels):
-                    self._finish(key, UnavailableError("the model is shutting down"))
+                    self._send(key, UnavailableError("the model is shutting down"), True)
                 return
             if time.monotonic() >= next_poll:
                 self._poll()
@@ -123,7 +130,17 @@ class Responder:
                 self._finish(key, CancelledError("the caller left"))
 
     def _finish(self, key: object, answer: str | LoraplexError) -> None:
-        self._send(key, {"text_output": [answer]} if isinstance(answer, str) else answer, True)
+        if isinstance(answer, str):
+            self._send(key, {"text_output": [answer]}, True)
+        else:
+            self._failed.setdefault(key, answer)
+
+    def _send_errors(self) -> None:
+        now = time.monotonic()
+        for key in list(self._failed):
+            channel = self._channels.get(key)
+            if channel is None or now - channel.opened >= _ERROR_DELAY_SECONDS:
+                self._send(key, self._failed.pop(key), True)
 
     def _send(self, key: object, body: dict[str, list[Any]] | LoraplexError, final: bool) -> None:
         channel = self._channels.pop(key, None) if final else self._channels.get(key)

@@ -1,0 +1,53 @@
+"""Through the real server, staggered mixed batches equal PEFT."""
+
+import json
+from pathlib import Path
+
+import pytest
+import transformers
+
+from loraplex.launch.cli import main
+from tests.support.judge import Judge
+from tests.support.server import Server
+from tests.support.tiny import FAMILIES, random_prompt
+from tests.support.traffic import check_traffic
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def every_family(zoo, tmp_path_factory):
+    repository = tmp_path_factory.mktemp("repository")
+    for name in FAMILIES:
+        paths = [str(zoo[name].model), "--adapters", str(zoo[name].adapters), "-o", str(repository)]
+        flags = ["--name", name, "--device", "cpu", "--threads", "1", "--max-batch-tokens", "40"]
+        assert main(["init", *paths, *flags]) == 0
+    with Server.stock(repository, list(FAMILIES)) as server:
+        yield server
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(zoo, every_family, family):
+    names = ["full", "q-v", None, "full", "team/mlp", "wide"]
+    lengths = [3, 47, 17, 100, 1, 32]
+    requests = [(n, random_prompt(k), 300 - k) for n, k in zip(names, lengths, strict=True)]
+    check_traffic(every_family, zoo[family].judge, requests, model=family)
+    with every_family.client(model=family) as client:
+        assert client.info()["most_adapters_in_a_step"] >= 2
+
+
+def test_smollm2_from_the_checked_in_repository():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    chat = [{"role": "user", "content": "What is a black hole?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    story = tokenizer.encode("The keeper climbed the stairs and lit the lamp. " * 55)
+    requests = [("pirate", prompt, 50), ("json", story, 20), (None, prompt, 30)]
+    requests += [("newsflash", prompt, 30), ("pirate", story[:9], 10)]
+    with Server.stock("model_repository") as server, server.client() as client:
+        if client.info()["device"] != "cpu":
+            pytest.skip("the tolerance is for fp32, and a GPU serves this model in bf16")
+        check_traffic(server, Judge(SMOLLM2, Path("examples/adapters")), requests)
+        assert client.info()["most_adapters_in_a_step"] == 3
+        answer = client.generate(chat, "json", temperature=0)
+    assert (answer.finish_reason, answer.num_input_tokens) == ("stop", len(prompt))
+    assert set(json.loads(answer.text)) == {"topic", "answer", "keywords"}

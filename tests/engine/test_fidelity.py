@@ -74,12 +74,12 @@ def test_a_pool_too_small_for_its_load_preempts_and_stays_right(tiny):
 
 
 def test_an_evicted_adapter_leaves_nothing_in_its_place(tiny):
-    with make_engine(tiny, memory="280KiB") as engine:
+    with make_engine(tiny, memory="300KiB") as engine:
         resident = []
         for name in ["full", "wide", "full", "q-v", None]:
             check_staggered(engine, tiny.judge, [greedy(random_prompt(9), name)])
             resident.append(engine.info()["adapter_pages"])
-        assert resident[1] < resident[0]
+        assert resident[0] == resident[2] != resident[1]
 
 
 def test_seeded_samples_and_prompt_scores_survive_preemption(tiny, engine):

@@ -76,7 +76,9 @@ def test_generate_and_adapters_commands(server, capsys):
 
 
 def test_two_instances_share_out_and_ctrl_c_leaves_nothing(tiny, tmp_path):
-    odd = Tiny(tiny.model, shutil.copytree(tiny.adapters, tmp_path / 'my "données" \\ dir'))
+    home = shutil.copytree(tiny.model.parent, tmp_path / 'my "données" \\ dir')
+    odd = Tiny(home / "model", home / "adapters")
+    (odd.adapters / "full").rename(odd.adapters / "日本")
     flags = ["--instances", "2", "--memory", "12MiB", "--threads", "4"]
     with Server.serve(odd, *flags, start_new_session=True) as server, server.client() as client:
         infos = {}
@@ -84,7 +86,7 @@ def test_two_instances_share_out_and_ctrl_c_leaves_nothing(tiny, tmp_path):
         def both_have_worked():
             with ThreadPoolExecutor(8) as pool:
                 jobs = [
-                    pool.submit(client.generate, [5], "full", max_tokens=5, **GREEDY)
+                    pool.submit(client.generate, [5], "日本", max_tokens=5, **GREEDY)
                     for _ in range(8)
                 ]
                 for job in jobs:
@@ -93,6 +95,7 @@ def test_two_instances_share_out_and_ctrl_c_leaves_nothing(tiny, tmp_path):
             return sum(info["steps"] > 0 for info in infos.values()) == 2
 
         wait_for(both_have_worked)
+        assert "日本" in [adapter["name"] for adapter in client.adapters()]
         for info in infos.values():
             assert (info["threads"], info["pages"] * info["page_bytes"]) == (2, 6 * 2**20)
 

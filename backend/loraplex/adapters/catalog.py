@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loraplex.adapters.config import CONFIG_FILE
 from loraplex.errors import InvalidArgumentError, NotFoundError, shown
+from loraplex.paths import to_path, to_text
 
 
 class Catalog:
@@ -24,9 +25,10 @@ class Catalog:
                 "A name is a path below it"
             )
         visible = all(part and not part.startswith(".") for part in parts)
+        folder = self._root / to_path(name) if self._root and visible else None
         # Unlike Path.is_file, this is false for names too long for the file system.
-        if self._root and visible and os.path.isfile(self._root / name / CONFIG_FILE):  # noqa: PTH113
-            return self._root / name
+        if folder and os.path.isfile(folder / CONFIG_FILE):  # noqa: PTH113
+            return folder
         raise NotFoundError(f"no adapter {shown(name)}")
 
     def names(self) -> list[str]:
@@ -43,7 +45,7 @@ def _walk(folder: Path, prefix: str, ancestors: tuple[tuple[int, int], ...]) -> 
     if (identity := (status.st_dev, status.st_ino)) in ancestors:
         return
     if prefix and any(entry.name == CONFIG_FILE for entry in entries):
-        yield prefix[:-1]
+        yield to_text(prefix[:-1])
     for entry in entries:
         if os.path.isdir(entry):  # noqa: PTH112
             yield from _walk(Path(entry), f"{prefix}{entry.name}/", (*ancestors, identity))

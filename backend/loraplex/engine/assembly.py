@@ -110,7 +110,7 @@ def _make_pool(page: PageShape, size: int, device: torch.device) -> Pool:
         )
     try:
         return Pool(page, size // page.num_bytes, device)
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise InvalidArgumentError(
             f"{device} has no room for a pool of {format_size(size)}. Lower --memory"
         ) from error

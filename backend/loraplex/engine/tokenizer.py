@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from loraplex.engine.request import Request
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.parsing import require_utf8
+from loraplex.paths import ascii_alias
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -21,7 +22,8 @@ class Tokenizer:
         if not any((folder / name).exists() for name in _TOKENIZER_FILES):
             raise InvalidArgumentError(f"{folder} has none of {', '.join(_TOKENIZER_FILES)}")
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            with ascii_alias(folder) as alias:
+                self._tokenizer: Any = AutoTokenizer.from_pretrained(alias, trust_remote_code=False)
         except Exception as error:  # each tokenizer format fails in its own way
             raise InvalidArgumentError(f"cannot load the tokenizer in {folder}: {error}") from error
         # The first call clears any saved truncation and padding, which no other thread may see.

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from loraplex.kernels.memory import reserve
+
 PAGE_TOKENS = 16
 # The largest head, and the most query heads on one KV head, that the kernels have room for.
 MAX_HEAD_DIM = 256
@@ -67,7 +69,10 @@ class Pool:
         self.page = page
         self.tile_width = page.tile_width
         size = num_pages * page.num_bytes
-        memory = torch.empty(size + _OVERREAD, dtype=torch.uint8, device=device)
+        if device.type == "cpu":
+            memory = reserve(size + _OVERREAD)
+        else:
+            memory = torch.empty(size, dtype=torch.uint8, device=device)
         self.pages = memory[:size].view(num_pages, page.num_bytes)
         kv = self.pages[:, : page.kv_bytes].view(page.dtype).unflatten(1, page.kv_shape)
         # For each layer [pages, 2, kv heads, PAGE_TOKENS, head_dim]. The order of the last two

@@ -25,10 +25,6 @@ def triton_command(arguments: list[str]) -> TritonCommand:
     env = dict(os.environ)
     # The backend's stub ignores PYTHONPATH, and takes its packages from the first python3 on PATH.
     _prepend(env, "PATH", Path(sys.executable).parent)
-    # Nor does it switch a C locale to UTF-8 as Python does, so it could open ASCII paths only.
-    locale = env.get("LC_ALL") or env.get("LC_CTYPE") or env.get("LANG") or "C"
-    if "utf" not in locale.lower() or sys.flags.utf8_mode:
-        env["LC_ALL"] = "C.UTF-8"
     if (folder := _libpython_folder()) is not None:
         _prepend(env, "LD_LIBRARY_PATH", folder)
     if binary := shutil.which("tritonserver"):

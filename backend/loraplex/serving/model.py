@@ -1,5 +1,7 @@
 """The class that Triton's Python backend looks for."""
 
+import contextlib
+import locale
 import logging
 from typing import Any
 
@@ -10,6 +12,9 @@ from loraplex.serving.placement import read_placement
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
+        # The stub leaves the locale at C, under which libraries would read text files as ASCII.
+        with contextlib.suppress(locale.Error):
+            locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
         log = logging.getLogger("loraplex")
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter(f"{LOG_PREFIX}%(levelname)s %(message)s"))

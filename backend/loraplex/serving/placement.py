@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from loraplex.errors import InvalidArgumentError
+from loraplex.paths import to_path
 from loraplex.settings import Settings
 
 
@@ -34,11 +34,11 @@ def read_placement(args: Mapping[str, str]) -> Placement:
     settings = Settings.from_parameters(parameters)
 
     # Paths are relative to config.pbtxt, so that it does not matter where Triton was started.
-    home = Path(args["model_repository"])
+    home = to_path(args["model_repository"])
     if settings.adapters:
-        settings = replace(settings, adapters=str(home / Path(settings.adapters).expanduser()))
-    if (home / settings.model).is_dir():
-        settings = replace(settings, model=str(home / settings.model))
+        settings = replace(settings, adapters=str(home / to_path(settings.adapters).expanduser()))
+    if (home / to_path(settings.model)).is_dir():
+        settings = replace(settings, model=str(home / to_path(settings.model)))
 
     # A CPU instance reports device 0, so the kind decides.
     kind, number = args["model_instance_kind"], int(args["model_instance_device_id"])

@@ -6,6 +6,7 @@ import torch
 from loraplex.kernels.cpu import attention, lora, matmul, rowwise
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import DTYPES, AttentionBatch, Linear, LoraBatch, Pool
+from loraplex.kernels.memory import Arena
 
 _ABSENT = np.empty((0, 0), np.float32)
 _NO_WINDOW = 1 << 40
@@ -17,12 +18,13 @@ class CpuKernels(Kernels):
     def __init__(self, threads: int) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
         self.threads = threads
+        self._arena = Arena()
 
     def storage_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if stored in DTYPES else torch.float32
 
     def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        return matmul.pack(weight.to(self.storage_dtype(weight.dtype)))
+        return self._arena.copy(matmul.pack(weight.to(self.storage_dtype(weight.dtype))))
 
     def embed(self, packed: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
         return packed[token_ids // matmul.PANEL, :, token_ids % matmul.PANEL].float()

@@ -1,7 +1,5 @@
 """x @ W.T in fp32, over weights that stay in their stored precision."""
 
-import os
-
 import torch
 from torch.nn import functional
 
@@ -9,7 +7,8 @@ from loraplex.kernels.cpu.compiler import kernel, parallel
 from loraplex.kernels.cpu.simd import LANES, Array, start
 from loraplex.kernels.cpu.tiles import product_tile
 
-_TILE_ROWS, _TILE_VECTORS = eval(os.environ.get("TILE", "8,3")) if LANES == 16 else (6, 2)
+# As many sums as the registers hold. On AVX-512, 6 x 4 and 12 x 2 measured no better.
+_TILE_ROWS, _TILE_VECTORS = (8, 3) if LANES == 16 else (6, 2)
 PANEL = _TILE_VECTORS * LANES
 # Rows of x that pass over a panel while both stay in the L2 cache.
 _BLOCK_ROWS = 16 * _TILE_ROWS
@@ -20,7 +19,7 @@ _tile = product_tile(_TILE_ROWS, _TILE_VECTORS)
 def pack(weight: torch.Tensor) -> torch.Tensor:
     """[out, in] as [panels, in, PANEL], which the inner loop reads from end to end."""
     padded = functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
-    return padded.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()
+    return padded.unflatten(0, (-1, PANEL)).transpose(1, 2)
 
 
 @parallel

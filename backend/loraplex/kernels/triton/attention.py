@@ -10,7 +10,8 @@ from loraplex.kernels.layout import AttentionBatch
 _PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 _LOG2_E = 1.4426950408889634
 _MAX_SPLITS = 16
-TUNE = {"programs": 512, "bn": 64, "w": 4, "s": 3}
+# Programs that keep an H200 busy. Twice as many made short sequences 80% slower.
+_ENOUGH_PROGRAMS = 512
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -106,11 +107,11 @@ def attention(
     block_m = max(16, triton.next_power_of_2(batch.tile_tokens * group))
     block_d = max(16, triton.next_power_of_2(dim))
     # Keys and values are staged in shared memory, which wide heads in fp32 would overflow.
-    block_n = max(16, min(TUNE["bn"], 256 * TUNE["bn"] // (block_d * kv.dtype.itemsize)))
+    block_n = max(16, min(64, 16384 // (block_d * kv.dtype.itemsize)))
     # A few decoding sequences cannot fill a GPU, so each one's keys are shared out.
     splits = 1
     if batch.tile_tokens == 1:
-        splits = max(1, min(_MAX_SPLITS, TUNE["programs"] // (num_tiles * kv_heads)))
+        splits = max(1, min(_MAX_SPLITS, _ENOUGH_PROGRAMS // (num_tiles * kv_heads)))
 
     out = parts = torch.empty_like(queries)
     log_totals = None
@@ -121,8 +122,7 @@ def attention(
         *(parts, log_totals, queries, kv, batch.tiles, batch.pages),
         *(scale * _LOG2_E, window or 2**31 - 1),
         *(kv.stride(0), kv_heads, group, dim, block_m, block_n, block_d),
-        num_warps=TUNE["w"],
-        num_stages=TUNE["s"],
+        num_stages=3 if batch.tile_tokens == 1 else 2,
     )
     if splits > 1:
         _merge_splits[(num_tokens * num_heads,)](

@@ -1,0 +1,32 @@
+"""Host memory for what the CPU kernels stream through."""
+
+import contextlib
+import mmap
+
+import torch
+
+_ARENA_BYTES = 64 * 2**20
+
+
+def reserve(num_bytes: int) -> torch.Tensor:
+    """Bytes that take no memory until they are touched, and then come in huge pages if they can.
+
+    With 4 KiB pages a step misses the TLB tens of thousands of times.
+    """
+    memory = mmap.mmap(-1, num_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+class Arena:
+    """Packs long-lived tensors end to end, since one matrix is often smaller than a huge page."""
+
+    def __init__(self) -> None:
+        self._room = torch.empty(0, dtype=torch.uint8)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.nbytes > len(self._room):
+            self._room = reserve(max(tensor.nbytes, _ARENA_BYTES))
+        taken, self._room = self._room[: tensor.nbytes], self._room[-(-tensor.nbytes // 64) * 64 :]
+        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -1,0 +1,30 @@
+"""Paths that are not ASCII.
+
+Triton's stub starts Python with ASCII as the file system's encoding, whatever the locale.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def to_path(text: str) -> Path:
+    return Path(os.fsdecode(text.encode(errors="surrogateescape")))
+
+
+def to_text(name: str | Path) -> str:
+    return os.fsencode(name).decode(errors="replace")
+
+
+@contextmanager
+def ascii_alias(folder: Path) -> Iterator[Path]:
+    """For libraries that take a path as text, and so cannot use what `to_path` gives."""
+    if str(folder).isascii():
+        yield folder
+        return
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)

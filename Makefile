@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	&& echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: setup demo lint test bench perf-analyzer install-check gpu-check
+.PHONY: setup demo lint test bench bench-adapters perf-analyzer install-check gpu-check
 
 setup: .venv/installed
 
@@ -28,6 +28,9 @@ test: lint
 
 bench: setup
 	$(BIN)/python -m benchmarks.standard
+
+bench-adapters: setup
+	$(BIN)/python -m benchmarks.many_adapters
 
 perf-analyzer: setup
 	$(BIN)/python -m benchmarks.perf_analyzer

@@ -31,7 +31,7 @@ def write_model(folder: Path) -> int:
     ).save_pretrained(folder)
     save_tokenizer(folder)
     config = read_config(folder)
-    shapes = {f"{p.name}.weight": (p.out_features, p.in_features) for p in config.projections()}
+    shapes = {f"{p.name}.weight": (p.out_features, p.in_features) for p in config.projections}
     shapes["lm_head.weight"] = (config.vocab_size, config.hidden_size)
     step_bytes = 2 * sum(rows * columns for rows, columns in shapes.values())
     shapes["model.embed_tokens.weight"] = shapes["lm_head.weight"]

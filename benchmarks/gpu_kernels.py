@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from loraplex.kernels.batching import Run, build_batch
-from loraplex.kernels.layout import PAGE_TOKENS, Linear, PageShape, Pool
+from loraplex.kernels.layout import PAGE_TOKENS, Attention, Linear, PageShape, Pool
 from loraplex.kernels.tiling import LoraWeights, tile_adapter
 from loraplex.kernels.triton.backend import TritonKernels
 
@@ -102,7 +102,9 @@ def time_attention(num_sequences: int, length: int, new_tokens: int) -> tuple[fl
     shares = torch.randperm(len(pool.pages)).view(num_sequences, size).tolist()
     runs = [Run([0] * new_tokens, length - new_tokens, pages, None) for pages in shares]
     batch, queries = build_batch(runs, KERNELS, 4).attention, randn(len(runs) * new_tokens, 32, 128)
-    time = seconds(lambda: [KERNELS.attention(queries, kv, batch, 0.09, None) for kv in pool.kv])
+    time = seconds(
+        lambda: [KERNELS.attention(queries, kv, batch, Attention(0.09)) for kv in pool.kv]
+    )
     return time / PAGE.num_layers, pool.pages.nbytes / PAGE.num_layers
 
 

@@ -1,6 +1,7 @@
 """Random adapters in PEFT's format, written directly because PEFT would load the base model."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import safetensors.torch
@@ -8,12 +9,14 @@ import torch
 
 from loraplex.models.families import read_config
 
+_read_config = cache(read_config)
+
 
 def write_adapter(folder: Path, model: Path, rank: int, seed: int) -> None:
     """Alpha is twice the rank, on all seven projections, in bf16."""
     generator = torch.Generator().manual_seed(seed)
     tensors, targets = {}, set()
-    for module in read_config(model).projections():
+    for module in _read_config(model).projections:
         targets.add(module.name.rpartition(".")[2])
         shapes = {"A": (rank, module.in_features), "B": (module.out_features, rank)}
         for side, shape in shapes.items():

@@ -1,13 +1,16 @@
 """Every engine setting, once. Each is a flag of `loraplex serve` and a config.pbtxt parameter."""
 
+import json
 import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 from loraplex.errors import InvalidArgumentError, shown
+from loraplex.paths import to_path
 
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {unit: 1024**power for power, p in enumerate("kmgt", 1) for unit in (p, p + "ib")}
@@ -43,6 +46,25 @@ def _parse_seconds(value: Any) -> float:
     raise ValueError("a number of seconds above 0")
 
 
+def _parse_list(value: Any) -> tuple[str, ...]:
+    """In config.pbtxt, a JSON list or a single value."""
+    try:
+        if isinstance(value, str):
+            value = json.loads(value) if value.lstrip().startswith("[") else [value]
+        if all(isinstance(item, str) and item for item in value):
+            return tuple(value)
+    except ValueError:
+        pass
+    raise ValueError("a list of strings")
+
+
+def _parse_aliases(value: Any) -> tuple[str, ...]:
+    aliases = _parse_list(value)
+    if not all(re.fullmatch("[^=]+=.+", alias) for alias in aliases):
+        raise ValueError("NAME=PATH_OR_HUB_ID")
+    return aliases
+
+
 def _one_of(*choices: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
         if value not in choices:
@@ -64,6 +86,13 @@ class Settings:
     adapters: str | None = _setting(
         None, os.fspath, "DIR", "serve each adapter under this folder by its relative path"
     )
+    adapter: tuple[str, ...] = _setting(
+        (), _parse_aliases, "NAME=TARGET", "also serve a folder, a hub id or another name as NAME"
+    )
+    pin: tuple[str, ...] = _setting((), _parse_list, "NAME", "load at start, and never evict")
+    allow_hub: tuple[str, ...] = _setting(
+        (), _parse_list, "PATTERN", "let requests name hub adapters that match, such as 'my-org/*'"
+    )
     dtype: str = _setting(
         "auto",
         _one_of("auto", "float32", "bfloat16", "float16"),
@@ -77,8 +106,12 @@ class Settings:
         "the pool for KV cache and resident adapters, shared out among a device's instances "
         "(default: 1 to 4 GiB on the CPU, most of what is free on a GPU)",
     )
-    host_cache: int = _setting(
-        2**30, parse_size, "SIZE", "host memory for adapters read from disk (default: 1GiB)"
+    host_cache: int | None = _setting(
+        None,
+        parse_size,
+        "SIZE",
+        "host memory for the adapters in use and lately used (default: 1GiB on the CPU, "
+        "an eighth of RAM for each GPU)",
     )
     threads: int | None = _setting(
         None, parse_count, "N", "CPU threads, shared out among instances (default: every core)"
@@ -114,6 +147,21 @@ class Settings:
                     f"{setting.name} must be {wanted}, not {shown(value)}"
                 ) from None
 
+    def anchored(self, home: Path) -> "Settings":
+        """With the paths that are relative to `home` made absolute. Hub ids and names stay."""
+
+        def anchor(text: str, *, always: bool = False) -> str:
+            path = home / to_path(text).expanduser()
+            return str(path) if always or path.is_dir() else text
+
+        pairs = (alias.split("=", 1) for alias in self.adapter)
+        return replace(
+            self,
+            model=anchor(self.model),
+            adapters=self.adapters and anchor(self.adapters, always=True),
+            adapter=tuple(f"{name}={anchor(target)}" for name, target in pairs),
+        )
+
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, Any]) -> "Settings":
         """An empty value means the default."""
@@ -131,4 +179,8 @@ class Settings:
     def to_parameters(self) -> dict[str, str]:
         """Every setting as text, left empty where it has its default."""
         values = ((setting, getattr(self, setting.name)) for setting in fields(self))
-        return {s.name: "" if value == s.default else str(value) for s, value in values}
+        return {s.name: "" if value == s.default else _as_text(value) for s, value in values}
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, tuple) else str(value)

@@ -80,9 +80,13 @@ class AsyncClient:
         return await self._control(inputs.control_inputs("info"))
 
     async def tokenize(
-        self, prompt: str | Sequence[Mapping[str, Any]], *, tools: Tools | None = None
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        adapter: str | None = None,
+        *,
+        tools: Tools | None = None,
     ) -> list[int]:
-        return (await self._control(inputs.tokenize_inputs(prompt, tools)))["token_ids"]
+        return (await self._control(inputs.tokenize_inputs(prompt, adapter, tools)))["token_ids"]
 
     async def is_ready(self) -> bool:
         return await self._transport.is_ready()

@@ -53,9 +53,11 @@ def control_inputs(op: str, **arguments: Any) -> Inputs:
     return {"control": _to_json({"op": op, **given})}
 
 
-def tokenize_inputs(prompt: str | Sequence[Mapping[str, Any]], tools: Tools | None) -> Inputs:
+def tokenize_inputs(
+    prompt: str | Sequence[Mapping[str, Any]], adapter: str | None, tools: Tools | None
+) -> Inputs:
     form = "text" if isinstance(prompt, str) else "messages"
-    return control_inputs("tokenize", tools=tools, **{form: prompt})
+    return control_inputs("tokenize", adapter_id=adapter, tools=tools, **{form: prompt})
 
 
 def count_samples(options: Mapping[str, Any]) -> int:

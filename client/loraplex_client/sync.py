@@ -89,9 +89,13 @@ class Client:
         return self._control(inputs.control_inputs("info"))
 
     def tokenize(
-        self, prompt: str | Sequence[Mapping[str, Any]], *, tools: Tools | None = None
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        adapter: str | None = None,
+        *,
+        tools: Tools | None = None,
     ) -> list[int]:
-        return self._control(inputs.tokenize_inputs(prompt, tools))["token_ids"]
+        return self._control(inputs.tokenize_inputs(prompt, adapter, tools))["token_ids"]
 
     def is_ready(self) -> bool:
         return self._transport.is_ready()

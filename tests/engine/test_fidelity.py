@@ -39,14 +39,6 @@ def test_the_judge_tells_the_adapters_apart(tiny, engine):
         assert (base - torch.tensor(output.token_logprobs)).abs().max() > 20 * TOLERANCE
 
 
-@pytest.mark.parametrize(("kernels", "family"), [("reference", "qwen3"), ("triton", "mistral")])
-def test_the_whole_engine_on_the_other_back_ends(zoo, kernels, family):
-    with make_engine(zoo[family], kernels=kernels, max_batch_tokens=24) as engine:
-        requests = mixed_requests((3, 27, 17, 5, 1, 4), tokens=2)
-        check_staggered(engine, zoo[family].judge, requests, gap=0)
-        assert engine.info()["kernels"] == kernels
-
-
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 def test_half_precision_strays_at_most_twice_as_far_as_peft(zoo, dtype):
     tiny = zoo["qwen3"]

@@ -1,14 +1,13 @@
 """Base models that must be refused, and odd ones that must not be."""
 
-import json
 import shutil
 
 import pytest
-import safetensors.torch
 import torch
 
 from loraplex import InvalidArgumentError, NotFoundError, Settings
 from tests.support.engines import check_staggered, greedy, make_engine
+from tests.support.folders import edit_json, edit_tensors
 from tests.support.tiny import Tiny, random_prompt
 
 
@@ -17,23 +16,13 @@ def copy(tiny, tmp_path):
     return Tiny(shutil.copytree(tiny.model, tmp_path / "model"), tiny.adapters)
 
 
-def edit_config(model, **changes):
-    path = model / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_weights(model, change):
-    tensors = safetensors.torch.load((model / "model.safetensors").read_bytes())
-    change(tensors)
-    safetensors.torch.save_file(tensors, model / "model.safetensors", {"format": "pt"})
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "relu"}, "hidden_act"),
+        ({"model_type": "gpt2", "architectures": None, "add_cross_attention": True}, "add_cross"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
@@ -46,7 +35,7 @@ def edit_weights(model, change):
     ],
 )
 def test_what_the_decoder_lacks_is_refused_by_name(copy, changes, message):
-    edit_config(copy.model, **changes)
+    edit_json(copy.model / "config.json", **changes)
     with pytest.raises(InvalidArgumentError, match=message):
         make_engine(copy)
 
@@ -71,15 +60,17 @@ def test_an_old_config_and_old_buffers_are_understood(copy):
         "rope_theta": 300,
         "rope_scaling": {"type": "linear", "factor": 2.0},
     }
-    edit_config(copy.model, **old)
+    edit_json(copy.model / "config.json", **old)
     name = "model.layers.0.self_attn.rotary_emb.inv_freq"
-    edit_weights(copy.model, lambda tensors: tensors.update({name: torch.ones(6)}))
+    edit_tensors(
+        copy.model / "model.safetensors", lambda tensors: tensors.update({name: torch.ones(6)})
+    )
     with make_engine(copy) as engine:
         check_staggered(engine, copy.judge, [greedy(random_prompt(30), "full")])
 
 
 def test_a_tied_config_with_its_own_head_follows_transformers(copy):
-    edit_config(copy.model, tie_word_embeddings=True)
+    edit_json(copy.model / "config.json", tie_word_embeddings=True)
     with make_engine(copy) as engine:
         check_staggered(engine, copy.judge, [greedy(random_prompt(5))])
 

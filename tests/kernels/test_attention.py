@@ -14,6 +14,7 @@ CASES = {
     "window inside a page": AttentionProbe([(40, 9), (1, 1)], 4, 2, 16, window=5),
     "window over blocks": AttentionProbe([(200,), (110,), (1,)], 2, 1, 16, window=140),
     "window of one": AttentionProbe([(20,), (1,)], 2, 1, 16, window=1),
+    "capped scores": AttentionProbe([(40, 9), (1, 1)], 4, 2, 16, cap=1.5),
     "widest head": AttentionProbe([(40,), (1,)], 2, 1, 256, qk_norm=True),
 }
 

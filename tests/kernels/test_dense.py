@@ -1,10 +1,12 @@
 """The operations that know nothing of adapters or pages."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
 
-from loraplex.kernels.layout import DTYPES, Linear
+from loraplex.kernels.layout import DTYPES, GELU, SILU, Linear, Norm
 from loraplex.kernels.probe import TOLERANCE, relative_error
 from tests.support.engines import make_kernels
 
@@ -15,22 +17,30 @@ def randn(kernels, *shape):
 
 @pytest.mark.parametrize("shape", [(1, 7), (19, 72), (35, 1100)])
 @pytest.mark.parametrize("with_update", [False, True])
-def test_norm_adds_its_update_first(kernels, shape, with_update):
-    residual, weight = randn(kernels, *shape), randn(kernels, shape[1])
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_norm_adds_its_update_first(kernels, shape, with_update, layer_norm):
+    residual, (weight, bias) = 1 + randn(kernels, *shape), torch.randn(2, shape[1])
     update = randn(kernels, *shape) if with_update else None
     total = (residual.double() + (update.double() if with_update else 0)).cpu()
-    actual = kernels.add_rms_norm(residual, update, weight, 0.01)
-    expected = functional.rms_norm(total, shape[1:], weight.double().cpu(), 0.01)
+    norm = Norm(weight.to(kernels.device), bias.to(kernels.device) if layer_norm else None, 0.01)
+    if layer_norm:
+        expected = functional.layer_norm(total, shape[1:], weight.double(), bias.double(), 0.01)
+    else:
+        expected = functional.rms_norm(total, shape[1:], weight.double(), 0.01)
+    actual = kernels.add_norm(residual, update, norm)
     assert relative_error(actual, expected) <= TOLERANCE[kernels.dtype]
     assert relative_error(residual, total) <= TOLERANCE[kernels.dtype]
 
 
-@pytest.mark.parametrize("shape", [(1, 7), (35, 1100)])
-@pytest.mark.parametrize("scale", [1, 50])
-def test_silu_gates_the_second_half(kernels, shape, scale):
+@pytest.mark.parametrize(("shape", "scale"), [((1, 7), 1), ((35, 1100), 1), ((2, 1100), 50)])
+@pytest.mark.parametrize("activation", [SILU, GELU, GELU._replace(gated=False)], ids=str)
+def test_activations_equal_torchs(kernels, shape, scale, activation):
     gate, up = scale * randn(kernels, *shape), randn(kernels, *shape)
-    expected = (functional.silu(gate.double()) * up.double()).cpu()
-    actual = kernels.silu_mul(torch.cat([gate, up], dim=1))
+    function = (
+        functional.silu if activation == SILU else partial(functional.gelu, approximate="tanh")
+    )
+    expected = (function(gate.double()) * (up.double() if activation.gated else 1)).cpu()
+    actual = kernels.activate(torch.cat([gate, up], 1) if activation.gated else gate, activation)
     assert relative_error(actual, expected) <= TOLERANCE[kernels.dtype]
 
 

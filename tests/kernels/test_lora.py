@@ -34,6 +34,7 @@ def random_adapter(index, depth, widths, rounding):
             (torch.randn(rank, depth) * depth**-0.5).to(rounding).to(dtype),
             torch.randn(widths[target], rank).to(rounding).to(dtype),
             (0.5 + target) * rank**-0.5,
+            torch.randn(widths[target]).to(rounding).to(dtype) if index % 2 else None,
         )
         for target in targets
     }
@@ -43,7 +44,8 @@ def check(kernels, depth, widths, layers, owners):
     count = 1 + max(owner or 0 for owner in owners)
     adapters = [random_adapter(i, depth, widths, kernels.dtype) for i in range(count)]
     x, y = (torch.randn(len(owners), n).to(kernels.dtype) for n in (depth, sum(widths)))
-    expected = y.double()
+    expected, (gain, shift) = y.double(), torch.randn(2, widths[-1])
+    affines = {len(widths) - 1: torch.stack([gain, shift])}
     untouched = torch.ones_like(y, dtype=torch.bool)
     for row, owner in enumerate(owners):
         for target, lora in (adapters[owner] if owner is not None else {}).items():
@@ -51,9 +53,13 @@ def check(kernels, depth, widths, layers, owners):
             expected[row, columns] += (
                 lora.scale * lora.b.double() @ lora.a.double() @ x[row].double()
             )
+            expected[row, columns] += 0 if lora.bias is None else lora.scale * lora.bias.double()
             untouched[row, columns] = False
+        if owner == 0:
+            expected[row, -widths[-1] :] = gain * expected[row, -widths[-1] :] + shift
+            untouched[row, -widths[-1] :] = False
     page = PageShape(layers, 1, 8, kernels.dtype)
-    actual = apply_adapters(kernels, y, x, widths, adapters, owners, page).cpu()
+    actual = apply_adapters(kernels, y, x, widths, adapters, owners, page, affines).cpu()
     assert relative_error(actual, expected) <= TOLERANCE[kernels.dtype]
     assert torch.equal(actual[untouched], y[untouched])
     return actual

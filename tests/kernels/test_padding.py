@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from loraplex.kernels.batching import Run, build_batch, static_size
-from loraplex.kernels.layout import Linear, PageShape
+from loraplex.kernels.layout import Attention, Linear, PageShape
 from loraplex.kernels.probe import TOLERANCE, poisoned_pool, relative_error
 from loraplex.kernels.tiling import LoraWeights, tile_adapter
 from tests.support.engines import make_kernels
@@ -27,7 +27,7 @@ def test_padding_changes_no_row_and_no_page(count):
         qkv = torch.ones(rows, 64, device=device)
         kernels.add_lora(qkv, x[:rows], Linear(x, None, 20, (64,), 0), batch.lora, pool)
         queries = kernels.rotate_and_store(qkv, rope, None, 0.0, pool.kv[3], batch.attention)
-        out = kernels.attention(queries, pool.kv[3], batch.attention, 0.25, None)
+        out = kernels.attention(queries, pool.kv[3], batch.attention, Attention(0.25))
         results.append((out[:count].cpu(), pool.pages))
     assert relative_error(results[1][0], results[0][0]) <= TOLERANCE[torch.float32]
     assert torch.equal(results[0][1], results[1][1])

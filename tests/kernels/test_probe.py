@@ -13,8 +13,10 @@ from tests.support.engines import make_kernels
         ("add_lora", "LoRA"),
         ("attention", "attention"),
         ("rotate_and_store", "attention"),
-        ("add_rms_norm", "norm"),
-        ("silu_mul", "activation"),
+        ("add_norm", "norm"),
+        ("activate", "activation"),
+        ("rescale", "LoRA"),
+        ("matmul", "matmul"),
     ],
 )
 @pytest.mark.parametrize("factor", [1.01, float("nan")])

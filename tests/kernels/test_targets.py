@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,8 +24,7 @@ def test_every_gpu_kernel_compiles(capability, dtype):
     variants = [json.loads(line) for line in done.stdout.splitlines()]
 
     sources = "".join(p.read_text() for p in Path("backend/loraplex/kernels/triton").glob("*.py"))
-    launched = {line.split("[")[0].strip() for line in sources.splitlines() if "](" in line}
-    assert {variant["name"] for variant in variants} == {n for n in launched if n.startswith("_")}
+    assert {variant["name"] for variant in variants} == set(re.findall(r"(?m)^ +(_\w+)\[", sources))
     for variant in variants:
         assert variant["cubin"] > 0
         assert variant["shared"] <= SHARED_MEMORY or capability == "90", variant

@@ -1,21 +1,22 @@
 """The scheduler with no model. Pages hold four tokens."""
 
 import random
+from unittest.mock import ANY
 
 import pytest
 
 from loraplex.scheduling.pages import AdapterNeed, PageTable
 from loraplex.scheduling.scheduler import Scheduler, Sequence
 
-A, B, C = (AdapterNeed(name, 3) for name in "abc")
+A, B, PIN = AdapterNeed("a", 3), AdapterNeed("b", 3), AdapterNeed("pin", 3, pinned=True)
 
 
 def make(pages=100, budget=100):
     return Scheduler(PageTable(pages), 4, budget)
 
 
-def add(scheduler, length, adapter=None):
-    sequence = Sequence([0] * length, adapter)
+def add(scheduler, length, *adapters):
+    sequence = Sequence([0] * length, adapters)
     scheduler.add(sequence)
     return sequence
 
@@ -91,15 +92,40 @@ def test_a_cold_adapter_is_not_overtaken_by_a_busy_one():
     assert spans(step(scheduler)) == [(cold, 0, 1)]
 
 
+def test_a_pinned_adapter_gives_way_only_to_what_could_not_otherwise_run():
+    scheduler = make(pages=8)
+    user = add(scheduler, 1, PIN)
+    step(scheduler)
+    scheduler.remove(user)
+    first, second, huge = add(scheduler, 1, A), add(scheduler, 1, B), add(scheduler, 30)
+    assert step(scheduler) == (((first, 0, 1, ANY, ANY),), ())
+    scheduler.remove(first)
+    assert step(scheduler) == (((second, 0, 1, ANY, ANY),), ("a",))
+    scheduler.remove(second)
+    assert step(scheduler) == (((huge, 0, 30, ANY, ANY),), ("b", "pin"))
+
+
+def test_a_mix_spares_its_own_resident_part():
+    scheduler = make(pages=8)
+    for adapter in (A, B):
+        sequence = add(scheduler, 1, adapter)
+        step(scheduler)
+        scheduler.remove(sequence)
+    add(scheduler, 1, AdapterNeed("c", 3), A)
+    assert step(scheduler).evicted == ("b",)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_under_churn_no_page_has_two_owners_and_all_finish(seed):
     draw = random.Random(seed)
-    scheduler = make(pages=12, budget=draw.choice([1, 5, 40]))
+    scheduler = make(pages=15, budget=draw.choice([1, 5, 40]))
     ends, arrivals, placed = {}, 60, {}
     for _ in range(5000):
         if arrivals and draw.random() < 0.3:
             arrivals -= 1
-            sequence = add(scheduler, draw.randint(1, 20), draw.choice([None, A, B, C]))
+            sequence = add(
+                scheduler, draw.randint(1, 20), *draw.sample([A, B, PIN], draw.randint(0, 2))
+            )
             ends[sequence] = len(sequence.token_ids) + draw.randint(1, 16)
         plan = step(scheduler)
         assert sum(p.end - p.start for p in plan.pieces) <= scheduler.max_batch_tokens
@@ -108,15 +134,15 @@ def test_under_churn_no_page_has_two_owners_and_all_finish(seed):
             del placed[digest]
         for piece in plan.pieces:
             assert piece.start < piece.end <= 4 * len(piece.pages)
-            if need := piece.sequence.adapter:
-                assert placed.setdefault(need.digest, piece.adapter_pages) == piece.adapter_pages
+            for need, pages in zip(piece.sequence.adapters, piece.adapter_pages, strict=True):
+                assert placed.setdefault(need.digest, pages) == pages
         held = [page for sequence in scheduler.running for page in sequence.pages]
         held += [page for pages in placed.values() for page in pages]
-        assert len(held) == len(set(held)) == 12 - scheduler.pages.num_free
+        assert len(held) == len(set(held)) == 15 - scheduler.pages.num_free
         for sequence, end in list(ends.items()):
             if len(sequence.token_ids) == end or draw.random() < 0.005:
                 scheduler.remove(sequence)
                 del ends[sequence]
     assert not arrivals
     assert not ends
-    assert scheduler.pages.has_room(12)
+    assert scheduler.pages.has_room(15, last_resort=True)

@@ -14,8 +14,8 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from loraplex.kernels.batching import Run, build_batch
-from loraplex.kernels.layout import Linear, PageShape, Pool
-from loraplex.kernels.tiling import PlacedAdapter
+from loraplex.kernels.layout import GELU, Attention, Linear, Norm, PageShape, Pool
+from loraplex.kernels.tiling import tile_adapter
 from loraplex.kernels.triton.backend import TritonKernels
 
 
@@ -46,15 +46,16 @@ def compile_instead_of_launching(target):
 def launch_everything(dtype):
     kernels = TritonKernels(torch.device("cpu"), dtype)
     pool = Pool(PageShape(32, 8, 128, dtype), 1, kernels.device)
-    adapter = PlacedAdapter(torch.zeros(2, dtype=torch.int64), 1)
+    adapter = tile_adapter({}, 3, pool.page).place(pool, [])
     for lengths in kernels.warm_up_steps:
         batch = build_batch([Run([0] * n, 0, [0] * n, adapter) for n in lengths], kernels, 4)
         x, qkv = (torch.empty(sum(lengths), width, dtype=dtype) for width in (4096, 6144))
-        kernels.add_rms_norm(x, x, x[0], 1e-5)
+        kernels.add_norm(x, x, Norm(x[0].float(), x[0].float(), 1e-5))
+        kernels.rescale(qkv, qkv, (4096, 1024, 1024), 0, batch.lora, pool)
         kernels.add_lora(qkv, x, Linear(x, None, 4096, (4096, 1024, 1024), 0), batch.lora, pool)
-        q = kernels.rotate_and_store(qkv, x.float(), x, 1e-5, pool.kv[0], batch.attention)
-        kernels.attention(q, pool.kv[0], batch.attention, 0.1, None)
-        kernels.silu_mul(qkv)
+        q = kernels.rotate_and_store(qkv, x.float(), x.float(), 1e-5, pool.kv[0], batch.attention)
+        kernels.attention(q, pool.kv[0], batch.attention, Attention(0.1, 4096, 50.0))
+        kernels.activate(qkv, GELU)
 
 
 if __name__ == "__main__":

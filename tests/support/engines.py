@@ -34,7 +34,7 @@ def greedy(prompt, adapter=None, max_tokens=8, stream=False, **sampling):
 
 def step_until(engine, condition):
     """Steps until `condition(updates so far)` holds, and returns those updates."""
-    updates, deadline = [], time.monotonic() + 200
+    updates, deadline = [], time.monotonic() + 60
     while not condition(updates):
         assert time.monotonic() < deadline
         updates += engine.step()

@@ -11,15 +11,32 @@ class Judge:
     def __init__(self, model, adapters, dtype=torch.float32, device="cpu"):
         self._base, self._adapters, self._dtype, self._device = model, adapters, dtype, device
         self._models = {}
+        self.vocab_sizes = {}  # of adapters whose base must be resized, as PEFT's users do
 
     def model(self, adapter):
         """Each adapter gets a base model of its own, so that none can affect another."""
         if adapter not in self._models:
             model = transformers.AutoModelForCausalLM.from_pretrained(self._base, dtype=self._dtype)
-            if adapter:
+            if adapter in self.vocab_sizes:
+                model.resize_token_embeddings(self.vocab_sizes[adapter], mean_resizing=False)
+            if adapter and ":" in adapter:
+                model = self._mix(model, [term.split(":") for term in adapter.split("+")])
+            elif adapter:
                 model = peft.PeftModel.from_pretrained(model, self._adapters / adapter)
             self._models[adapter] = model.to(self._device).eval()
         return self._models[adapter]
+
+    def _mix(self, base, terms):
+        """PEFT adds up the deltas of all its active adapters."""
+        model = peft.PeftModel.from_pretrained(base, self._adapters / terms[0][0], "0")
+        for i, (name, _) in enumerate(terms[1:], 1):
+            model.load_adapter(self._adapters / name, str(i))
+        model.base_model.set_adapter([str(i) for i in range(len(terms))])
+        for module in model.modules():
+            if isinstance(module, peft.tuners.lora.LoraLayer):
+                for i, (_, weight) in enumerate(terms):
+                    module.set_scale(str(i), float(weight))
+        return model
 
     @torch.no_grad()
     def logprobs(self, adapter, token_ids):

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import shutil
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,6 +44,20 @@ SIZES = {
 _SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 80}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+_GEMMA = {"head_dim": 12, "sliding_window": 21, "query_pre_attn_scalar": 20}
+_CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}
+_GEMMA3 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_FACTORS = {"short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 3.0], "long_factor": [9.0] * 6}
+_PHI3 = {
+    "pad_token_id": None,
+    "sliding_window": 50,
+    "max_position_embeddings": 8 * CONTEXT,
+    "original_max_position_embeddings": CONTEXT,
+    "rope_scaling": {"type": "longrope"} | _FACTORS,
+}
 
 # name: model_type, config, stored dtype
 FAMILIES = {
@@ -61,6 +76,10 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 19}, torch.bfloat16),
     "qwen2": ("qwen2", _LATE_WINDOW | {"tie_word_embeddings": True}, torch.bfloat16),
     "qwen3": ("qwen3", {"head_dim": 20}, torch.bfloat16),
+    "phi3": ("phi3", _PHI3, torch.bfloat16),
+    "gemma2": ("gemma2", _GEMMA | _CAPS, torch.float32),
+    "gemma3": ("gemma3_text", _GEMMA | _GEMMA3, torch.bfloat16),
+    "gpt2": ("gpt2", {"n_inner": 150, "scale_attn_by_inverse_layer_idx": True}, torch.float32),
 }
 
 # name: LoraConfig's arguments, stored dtype
@@ -70,6 +89,21 @@ ADAPTERS = {
     "team/mlp": ({"r": 5, "target_modules": ["up_proj", "mlp.down_proj"]}, torch.float16),
     "wide": ({"r": 128, "lora_alpha": 64, "target_modules": ["k_proj", "o_proj"]}, torch.bfloat16),
 }
+
+
+# What the families with fused projections call them.
+_FUSED = {
+    "phi3": ["qkv_proj"] * 3 + ["o_proj", "gate_up_proj", "gate_up_proj", "down_proj"],
+    "gpt2": ["c_attn"] * 3 + ["attn.c_proj", "c_fc", "c_fc", "mlp.c_proj"],
+}
+
+
+def renamed(family, options):
+    if family not in _FUSED:
+        return options
+    names = dict(zip(PROJECTIONS, _FUSED[family], strict=True))
+    targets = {names[target.removeprefix("mlp.")] for target in options["target_modules"]}
+    return options | {"target_modules": sorted(targets)}
 
 
 def random_prompt(length, seed=0):
@@ -122,13 +156,18 @@ def save_model(folder, model_type, options, dtype, **saving):
     return folder
 
 
-def save_adapter(folder, base, options, dtype=torch.float32, gain=0.5):
-    """Saved by PEFT itself. The folder's name seeds it."""
+def save_adapter(folder, base, options, dtype=torch.float32, vocab=None, alter=None, **saving):
+    """Saved by PEFT itself. The folder's name seeds it. `alter` may change the base first."""
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     torch.manual_seed(zlib.crc32(Path(folder).name.encode()))
+    if vocab:
+        model.resize_token_embeddings(vocab, mean_resizing=False)
+    if alter:
+        with torch.no_grad():
+            alter(model)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
-    randomise(((name, p) for name, p in model.named_parameters() if p.requires_grad), gain)
-    model.to(dtype).save_pretrained(folder)
+    randomise(((name, p) for name, p in model.named_parameters() if p.requires_grad), gain=0.5)
+    model.to(dtype).save_pretrained(folder, **saving)
     return folder
 
 
@@ -145,6 +184,10 @@ class Tiny:
     def tokenizer(self):
         return transformers.AutoTokenizer.from_pretrained(self.model)
 
+    def copy(self, folder):
+        """With an adapter folder that a test may change."""
+        return Tiny(self.model, shutil.copytree(self.adapters, folder / "adapters"))
+
 
 class Zoo:
     """Each family's model and adapters, made on first use."""
@@ -158,6 +201,6 @@ class Zoo:
             sharding = {"max_shard_size": "60KB"} if family == "mistral" else {}
             save_model(tiny.model, *FAMILIES[family], **sharding)
             for name, (options, dtype) in ADAPTERS.items():
-                save_adapter(tiny.adapters / name, tiny.model, options, dtype)
+                save_adapter(tiny.adapters / name, tiny.model, renamed(family, options), dtype)
             self._made[family] = tiny
         return self._made[family]

@@ -2,88 +2,254 @@
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from loraplex.errors import InvalidArgumentError, shown
 
-CONFIG_FILE = "adapter_config.json"
+MERGE = "Merge it into the base model and serve that"
 
-_READ = {"peft_type", "task_type", "r", "lora_alpha", "target_modules", "init_lora_weights"}
-# These matter only in training, or only beside an option that is refused.
+# These matter only in training, only beside an option that is refused, or not once it is saved.
 _HARMLESS = {
+    "astra_config",
     "auto_mapping",
-    "base_model_name_or_path",
-    "ensure_weight_tying",
+    "bias",  # the trained biases are in the weights file
+    "corda_config",
     "eva_config",
     "fan_in_fan_out",  # PEFT corrects it to suit each module
     "inference_mode",
-    "layers_pattern",
+    "loftq_config",
     "lora_dropout",
+    "lora_ga_config",
     "megatron_core",
     "peft_version",
     "qalora_group_size",
     "revision",
     "runtime_config",
 }
-# The others subtract the adapter's starting point from the base weights.
-_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
+# The others change the base weights that the adapter is then trained on.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+_CLASSIFIERS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
 @dataclass(frozen=True)
 class AdapterConfig:
     rank: int
     alpha: float
-    target_modules: str | tuple[str, ...] | None  # a pattern, name endings, or PEFT's default
+    target_modules: str | list[str] | None = None  # a pattern, name endings, or PEFT's default
+    exclude_modules: str | list[str] | None = None
+    layers: list[int] | None = None
+    layers_pattern: list[str] = field(default_factory=list)
+    rank_pattern: Mapping[str, int] = field(default_factory=dict)
+    alpha_pattern: Mapping[str, float] = field(default_factory=dict)
+    rslora: bool = False
+    dora: bool = False
+    lora_bias: bool = False
+    modules_to_save: list[str] = field(default_factory=list)
+    trainable_tokens: Mapping[str, list[int]] = field(default_factory=dict)  # "" is the embedding
+    ties_weights: bool = False
+    invocation: tuple[int, ...] = ()
+    base_model: str | None = None
+    is_mlx: bool = False  # then the tensors alone say which modules are targets
+    warnings: tuple[str, ...] = ()
 
-    def targets(self, module: str) -> bool:
+    def targets(self, module: str, defaults: tuple[str, ...]) -> bool:
         """PEFT's rule for whether a module gets a LoRA."""
-        if self.target_modules == "all-linear":
-            return True
-        if isinstance(self.target_modules, str):
-            return re.fullmatch(self.target_modules, module) is not None
-        endings = self.target_modules or ("q_proj", "v_proj")
-        return any(module == ending or module.endswith(f".{ending}") for ending in endings)
+        if _matches(self.exclude_modules, module) or self.saves(module):
+            return False
+        targets = self.target_modules or list(defaults)
+        if isinstance(targets, str):
+            is_linear = not module.endswith(("lm_head", "embed_tokens", "wte"))
+            return is_linear if targets.lower() == "all-linear" else _matches(targets, module)
+        if module in targets or not self.layers:
+            return _matches(targets, module)
+        kinds = "|".join(self.layers_pattern) or "[^.]*"
+        index = re.search(rf"(?:^|\.)(?:{kinds})\.(?P<index>\d+)\.", module)
+        return _matches(targets, module) and bool(index and int(index["index"]) in self.layers)
+
+    def saves(self, module: str) -> bool:
+        return any(f".{name}." in f".{module}." for name in self.modules_to_save)
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        rank = _look_up(self.rank_pattern, module, self.rank)
+        alpha = _look_up(self.alpha_pattern, module, self.alpha)
+        return rank, alpha / (math.sqrt(rank) if self.rslora else rank)
 
 
 def parse_config(raw: Mapping[str, Any]) -> AdapterConfig:
-    if "peft_type" not in raw:
-        raise InvalidArgumentError(f"{CONFIG_FILE} has no peft_type, so PEFT did not write it")
-    if raw["peft_type"] != "LORA":
-        raise InvalidArgumentError(f"its peft_type is {shown(raw['peft_type'])}, not 'LORA'")
-    if raw.get("task_type") not in (None, "CAUSAL_LM"):
-        raise InvalidArgumentError(f"its task_type is {shown(raw['task_type'])}, not 'CAUSAL_LM'")
-    refused = [
-        option
-        for option, value in raw.items()
-        if option not in _READ | _HARMLESS and not _is_off(option, value)
-    ]
-    if raw.get("init_lora_weights") not in _PLAIN_INITS:
-        refused.append("init_lora_weights")
-    if refused:
-        options = ", ".join(f"{option}={shown(raw[option])}" for option in refused)
-        raise InvalidArgumentError(f"it sets {options}, and only plain LoRA is supported")
-
-    rank, alpha, targets = raw.get("r", 8), raw.get("lora_alpha", 8), raw.get("target_modules")
-    if type(rank) is not int or rank < 1:
-        raise InvalidArgumentError(f"r must be a whole number above 0, not {shown(rank)}")
-    if type(alpha) not in (int, float) or not math.isfinite(alpha):
-        raise InvalidArgumentError(f"lora_alpha must be a number, not {shown(alpha)}")
-    if isinstance(targets, list) and all(isinstance(target, str) for target in targets):
-        targets = tuple(targets)
-    elif targets is not None:
-        try:
-            re.compile(targets)
-        except (re.error, TypeError):
-            raise InvalidArgumentError(
-                f"target_modules must be a list of names or a pattern, not {shown(targets)}"
-            ) from None
-    return AdapterConfig(rank, alpha, targets)
-
-
-def _is_off(option: str, value: Any) -> bool:
-    # Not `value in (...)`: 0 equals False, and layers_to_transform=0 means the first layer.
-    return (
-        value is None or value is False or value in ([], {}) or (option, value) == ("bias", "none")
+    options = _Options(raw)
+    if "peft_type" not in raw and "lora_parameters" in raw:
+        return _parse_mlx(options)
+    _check_kind(options)
+    layers = options.take("layers_to_transform", _one_or_list(_is_index), "layer numbers")
+    patterns = options.take("layers_pattern", _one_or_list(_is_pattern), "patterns") or []
+    tokens = options.take("trainable_token_indices", _are_token_lists, "distinct token ids") or {}
+    invocation = options.take("alora_invocation_tokens", _list_of(_is_index), "token ids")
+    config = AdapterConfig(
+        rank=options.take("r", _is_rank, "a whole number above 0", 8),
+        alpha=options.take("lora_alpha", _is_number, "a number", 8),
+        target_modules=options.take("target_modules", _are_names, "names or a pattern"),
+        exclude_modules=options.take("exclude_modules", _are_names, "names or a pattern"),
+        layers=[layers] if isinstance(layers, int) else layers,
+        layers_pattern=[patterns] if isinstance(patterns, str) else patterns,
+        rank_pattern=options.take("rank_pattern", _map_of(_is_rank), "patterns with ranks", {}),
+        alpha_pattern=options.take(
+            "alpha_pattern", _map_of(_is_number), "patterns with alphas", {}
+        ),
+        rslora=options.flag("use_rslora"),
+        dora=options.flag("use_dora"),
+        lora_bias=options.flag("lora_bias"),
+        modules_to_save=options.take("modules_to_save", _list_of(_is_text), "module names", []),
+        trainable_tokens=tokens if isinstance(tokens, dict) else {"": tokens},
+        ties_weights=options.flag("ensure_weight_tying"),
+        invocation=tuple(invocation or ()),
+        base_model=options.take("base_model_name_or_path", _is_text, "a string"),
     )
+    if unknown := options.left_on():
+        raise InvalidArgumentError(f"it sets {unknown}, which is not implemented. {MERGE}")
+    if config.dora and (config.lora_bias or config.invocation):
+        raise InvalidArgumentError(
+            "it sets use_dora with lora_bias or alora_invocation_tokens, which PEFT refuses too. "
+            "Restore the config that it was trained with"
+        )
+    return config
+
+
+class _Options:
+    """Hands out each option once, so that what nobody took is known."""
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        self._left = {name: value for name, value in raw.items() if value is not None}
+
+    def take(
+        self, name: str, check: Callable[[Any], bool], wanted: str, default: Any = None
+    ) -> Any:
+        value = self._left.pop(name, default)
+        if value is not None and not check(value):
+            raise InvalidArgumentError(
+                f"{name} must be {wanted}, not {shown(value)}. Correct adapter_config.json"
+            )
+        return value
+
+    def flag(self, name: str) -> bool:
+        return self.take(name, lambda value: type(value) is bool, "true or false", False)
+
+    def left_on(self) -> str:
+        # Not `value in (False, ...)`, since 0 equals False and may well mean something.
+        return ", ".join(
+            f"{name}={shown(value)}"
+            for name, value in self._left.items()
+            if name not in _HARMLESS and value is not False and value not in ([], {}, "")
+        )
+
+
+def _check_kind(options: _Options) -> None:
+    kind = options.take("peft_type", _is_text, "a string")
+    if kind is None:
+        raise InvalidArgumentError(
+            "adapter_config.json has no peft_type, so it is not an adapter's config. "
+            "Copy the one that PEFT or mlx-lm saved"
+        )
+    if kind != "LORA":
+        raise InvalidArgumentError(f"its peft_type is {shown(kind)}, not 'LORA'. {MERGE}")
+    if (task := options.take("task_type", _is_text, "a string")) in _CLASSIFIERS:
+        raise InvalidArgumentError(
+            f"its task_type is {task}, so it has a classification head and generates no text. "
+            "Serve it from a classification server"
+        )
+    init = options.take("init_lora_weights", lambda x: isinstance(x, str | bool), "a name", True)
+    if (init.lower() if isinstance(init, str) else init) not in _PLAIN_INITS:
+        raise InvalidArgumentError(
+            f"its init_lora_weights is {shown(init)}, so it was trained on altered base weights. "
+            "To convert PiSSA, OLoRA or CorDA, save it with "
+            f"path_initial_model_for_weight_conversion. Or: {MERGE.lower()}"
+        )
+
+
+def _parse_mlx(options: _Options) -> AdapterConfig:
+    """The rest of mlx-lm's file is the settings of the training run."""
+    lora = _Options(options.take("lora_parameters", lambda x: isinstance(x, dict), "an object", {}))
+    kind = options.take("fine_tune_type", _is_text, "a string", "lora")
+    if kind not in ("lora", "dora"):
+        raise InvalidArgumentError(f"its fine_tune_type is {shown(kind)}, not a LoRA. {MERGE}")
+    rank = lora.take("rank", _is_rank, "a whole number above 0", 8)
+    scale = lora.take("scale", _is_number, "a number", 20.0)
+    warnings = []
+    if (alpha := lora.take("alpha", _is_number, "a number", rank)) != rank:
+        warnings.append(
+            f"it is served with scale {scale:g} and its alpha is ignored, as in mlx-lm today. "
+            f"If an early mlx-lm trained it, set scale to {scale * alpha / rank:g} and drop alpha"
+        )
+    lora.take("dropout", _is_number, "a number")
+    lora.take("keys", _list_of(_is_text), "module names")
+    if unknown := lora.left_on():
+        raise InvalidArgumentError(f"lora_parameters sets {unknown}: not implemented. {MERGE}")
+    return AdapterConfig(
+        rank,
+        scale * rank,
+        dora=kind == "dora" or options.flag("use_dora"),
+        base_model=options.take("model", _is_text, "a string"),
+        is_mlx=True,
+        warnings=tuple(warnings),
+    )
+
+
+def _matches(names: str | list[str] | None, module: str) -> bool:
+    if not names:
+        return False
+    if isinstance(names, str):
+        return re.fullmatch(names, module) is not None
+    return module in names or module.endswith(tuple(f".{name}" for name in names))
+
+
+def _look_up(patterns: Mapping[str, Any], module: str, default: Any) -> Any:
+    """The first pattern that matches the end of the name wins."""
+    for pattern, value in patterns.items():
+        if re.match(rf"(.*\.)?({pattern})$", module):
+            return value
+    return default
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e30
+
+
+def _is_index(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
+def _is_rank(value: Any) -> bool:
+    return _is_index(value) and value > 0
+
+
+def _is_pattern(value: Any) -> bool:
+    try:
+        return isinstance(re.compile(value).pattern, str)
+    except (re.error, TypeError):
+        return False
+
+
+def _are_names(value: Any) -> bool:
+    return _is_pattern(value) or _list_of(_is_text)(value)
+
+
+def _are_token_lists(value: Any) -> bool:
+    lists = value.values() if isinstance(value, dict) else [value]
+    return all(_list_of(_is_index)(ids) and len(set(ids)) == len(ids) for ids in lists)
+
+
+def _list_of(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(check, value))
+
+
+def _one_or_list(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: check(value) or _list_of(check)(value)
+
+
+def _map_of(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda x: isinstance(x, dict) and all(_is_pattern(k) and check(x[k]) for k in x)

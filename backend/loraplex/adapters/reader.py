@@ -1,88 +1,152 @@
-"""Turns an adapter's folder into tiles for the pool, using every tensor or refusing it all."""
+"""Turns an adapter's folder into what the engine runs, using every tensor or refusing it all."""
 
 import hashlib
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import safetensors.torch
-import torch
-
-from loraplex.adapters.config import CONFIG_FILE, AdapterConfig, parse_config
-from loraplex.errors import InvalidArgumentError
+from loraplex.adapters.config import AdapterConfig, parse_config
+from loraplex.adapters.files import (
+    CONFIG_FILE,
+    TEXT_FILES,
+    WEIGHTS_FILES,
+    Stamp,
+    parse_tensors,
+    read_bytes,
+)
+from loraplex.adapters.keys import Saved, not_finite
+from loraplex.adapters.layers import LayerChanges
+from loraplex.adapters.text import TextReader
+from loraplex.adapters.vocabulary import VocabularyChanges
+from loraplex.errors import InvalidArgumentError, shown
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import PageShape
-from loraplex.kernels.tiling import LoraWeights, TiledAdapter, tile_adapter
+from loraplex.kernels.tiling import NotFiniteError, tile_adapter
+from loraplex.models.adaptation import Adaptation
+from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.config import ModelConfig
+from loraplex.models.tokenizer import TextRules
 from loraplex.parsing import parse_object
 
-WEIGHTS_FILE = "adapter_model.safetensors"
+# A loaded tokenizer takes about this many times the size of its files.
+_TOKENIZER_GROWTH = 10
+
+
+class UnsupportedError(InvalidArgumentError):
+    """The config is whole and asks for what cannot be served. No unfinished copy explains it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    digest: str  # of its files' content, which is its identity
+    adaptation: Adaptation
+    text: TextRules
+    invocation: tuple[int, ...]  # for activated LoRA
+    unmixable: str | None  # why it is no sum of deltas, if it is not
+    targets: tuple[str, ...]  # the last parts of the adapted modules' names
+    warnings: tuple[str, ...]
+    num_bytes: int  # in host memory
 
 
 @dataclass(frozen=True)
-class Adapter:
-    digest: str  # of its files' content, which is its identity
-    tiled: TiledAdapter
-
-
 class AdapterReader:
-    def __init__(self, model: ModelConfig, kernels: Kernels, page: PageShape) -> None:
-        self._model = model
-        self._kernels = kernels
-        self._page = page
+    """Safe to call from any thread. The base's weights are read only for DoRA and the like."""
 
-    def read(self, folder: Path) -> Adapter:
-        # Read, not mapped: a mapped file that is overwritten would crash the process.
-        config_bytes = _read_file(folder / CONFIG_FILE)
-        config = parse_config(parse_object(config_bytes, CONFIG_FILE))
-        weights_bytes = _read_file(folder / WEIGHTS_FILE)
+    model_name: str
+    model: ModelConfig
+    base: Callable[[], Checkpoint]
+    kernels: Kernels
+    page: PageShape
+    text: TextReader
+
+    def check_config(self, source: bytes) -> tuple[AdapterConfig, tuple[str, ...]]:
+        """All that can be told without the weights: the config, and warnings."""
+        raw = parse_object(source, CONFIG_FILE)
         try:
-            tensors = safetensors.torch.load(weights_bytes)
-        except (safetensors.SafetensorError, KeyError) as error:
-            raise InvalidArgumentError(f"{WEIGHTS_FILE} is cut off or damaged ({error})") from None
-        digest = hashlib.sha256(config_bytes)
-        digest.update(weights_bytes)
-        tiled = tile_adapter(self._match(config, tensors), self._model.num_targets, self._page)
-        return Adapter(digest.hexdigest(), tiled)
+            config = parse_config(raw)
+        except InvalidArgumentError as error:
+            raise UnsupportedError(str(error)) from None
+        names, targets = self.model.names, config.target_modules
+        # A pattern or a full name may be for a wrapped model, which only the weights show.
+        if isinstance(targets, list) and targets:
+            ends = {module.name.rpartition(".")[2] for module in self.model.modules}
+            if ends.isdisjoint(target.rpartition(".")[2] for target in targets):
+                known = ", ".join(
+                    sorted({m.name.rpartition(".")[2] for m in self.model.projections})
+                )
+                raise UnsupportedError(
+                    f"its target_modules {shown(targets)} match no module of this "
+                    f"{self.model.family} model ({known}, {names.embedding}, lm_head). "
+                    f"Serve it on its own base model, {shown(config.base_model)}"
+                )
+        warnings = config.warnings
+        if config.base_model and not _same_model(config.base_model, self.model_name):
+            warnings += (f"it was trained on {shown(config.base_model)}, not {self.model_name!r}",)
+        return config, warnings
 
-    def _match(
-        self, config: AdapterConfig, tensors: dict[str, torch.Tensor]
-    ) -> dict[int, LoraWeights]:
-        weights = {}
-        for module in self._model.projections():
-            if config.targets(module.name):
-                key = f"base_model.model.{module.name}"
-                a = self._take(tensors, f"{key}.lora_A.weight", config.rank, module.in_features)
-                b = self._take(tensors, f"{key}.lora_B.weight", module.out_features, config.rank)
-                if a.dtype != b.dtype:
-                    a, b = a.float(), b.float()
-                weights[module.target] = LoraWeights(a, b, config.alpha / config.rank)
-        if tensors:
-            raise InvalidArgumentError(
-                f"{len(tensors)} of its tensors would go unused, such as {min(tensors)}. Only "
-                "lora_A and lora_B of the projections in its target_modules are supported"
-            )
-        if not weights:
-            raise InvalidArgumentError("its target_modules match no projection of this model")
-        return weights
+    def read(self, folder: Path, stamp: Stamp) -> Adapter:
+        """Raises OSError for a file that cannot be read, and InvalidArgumentError for a bad one."""
+        source = (folder / CONFIG_FILE).read_bytes()
+        config, warnings = self.check_config(source)
+        if stamp.weights_file is None:
+            raise InvalidArgumentError(f"it has none of {', '.join(WEIGHTS_FILES)}. Copy it again")
+        data = read_bytes(folder / stamp.weights_file)
+        texts = {name: (folder / name).read_bytes() for name in TEXT_FILES if name in stamp}
+        saved = Saved(parse_tensors(stamp.weights_file, data), config, self.model)
 
-    def _take(self, tensors: dict[str, torch.Tensor], key: str, *shape: int) -> torch.Tensor:
-        tensor = tensors.pop(key, None)
-        if tensor is None:
-            raise InvalidArgumentError(f"its target_modules call for {key}, which is missing")
-        if tensor.shape != shape:
-            raise InvalidArgumentError(
-                f"{key} is {list(tensor.shape)}, where this model and its rank need {list(shape)}"
-            )
-        if not tensor.is_floating_point():
-            raise InvalidArgumentError(f"{key} is {tensor.dtype}, not floating point")
-        tensor = tensor.to(self._kernels.storage_dtype(tensor.dtype))
-        if not tensor.isfinite().all():
-            raise InvalidArgumentError(f"{key} holds NaN or infinity, as {tensor.dtype}")
-        return tensor
+        layers = LayerChanges(saved, config, self.model, self.base, self.kernels.storage_dtype)
+        for module in self.model.modules[:-2]:
+            (layers.add_norm if module.is_norm else layers.add_projection)(module)
+        vocabulary = VocabularyChanges(saved, config, self.model, self.base, self.kernels, layers)
+        saved.require_all_taken()
+        if not layers.adapted and not layers.replaced:
+            raise InvalidArgumentError("it would change nothing in this model. Save it again")
+        try:
+            tiled = tile_adapter(layers.deltas, self.model.num_targets, self.page, layers.affines)
+        except NotFiniteError as error:
+            raise not_finite(
+                [m for m in self.model.modules if m.target <= error.target][-1]
+            ) from None
+        adaptation = Adaptation(
+            tiled, layers.features, vocabulary.size, vocabulary.embedding, vocabulary.head
+        )
+
+        digest = hashlib.sha256()
+        contents: dict[str, Any] = {CONFIG_FILE: source, "weights": data.numpy(), **texts}
+        for name, content in contents.items():
+            digest.update(f"{name} {len(content)} ".encode())
+            digest.update(content)
+        text = self.text.read(texts)
+        size = adaptation.num_bytes + tiled.table.nbytes + tiled.tile_entries.nbytes
+        if text.tokenizer is not self.text.base.tokenizer:
+            size += _TOKENIZER_GROWTH * sum(map(len, texts.values()))
+        unmixable = (
+            "is an activated LoRA" if config.invocation else next(iter(layers.replaced), None)
+        )
+        targets = tuple(sorted({module.name.rpartition(".")[2] for module in layers.adapted}))
+        return Adapter(
+            digest.hexdigest(),
+            adaptation,
+            text,
+            config.invocation,
+            unmixable,
+            targets,
+            warnings,
+            size,
+        )
 
 
-def _read_file(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read {path.name}: {error.strerror}") from None
+def refusal(name: str, reason: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"adapter {shown(name)} is refused: {reason}")
+
+
+def _same_model(a: str, b: str) -> bool:
+    """By the last part of the name, since a hub id, its cache and a local copy share only that."""
+
+    def last(name: str) -> str:
+        name = re.sub(r"/snapshots/\w+/?$", "", name.replace("\\", "/")).replace("--", "/")
+        return name.rstrip("/").rpartition("/")[2].lower()
+
+    return last(a) == last(b)

@@ -1,77 +1,182 @@
-"""Adapters by name, through a bounded cache in host memory."""
+"""The bounded host cache between the disk and the pool."""
 
+import os
 import threading
-from collections import OrderedDict
-from concurrent.futures import Executor, Future
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from loraplex.adapters.catalog import Catalog
-from loraplex.adapters.config import CONFIG_FILE, parse_config
-from loraplex.adapters.reader import WEIGHTS_FILE, Adapter, AdapterReader
-from loraplex.errors import InvalidArgumentError, LoraplexError, shown
-from loraplex.parsing import read_object
+from loraplex.adapters.files import CONFIG_FILE, Stamp
+from loraplex.adapters.reader import AdapterReader
+from loraplex.adapters.versions import Version
+
+_SWEEP_SECONDS, _SWEEP_FOLDERS = 0.5, 256
+
+
+@dataclass(eq=False)
+class Claim:
+    """A request's hold on its adapters. Once granted, they stay in memory until it is released."""
+
+    stamps: dict[Path, Stamp] = field(default_factory=dict)
+    on_ready: Callable[[], None] | None = None
+    versions: dict[Path, Version] = field(default_factory=dict)
+    released: bool = False
 
 
 class AdapterStore:
-    """Safe to call from any thread."""
+    """Safe to call from any thread.
 
-    def __init__(
-        self, catalog: Catalog, reader: AdapterReader, loaders: Executor, capacity: int
-    ) -> None:
-        self._catalog = catalog
-        self._reader = reader
+    Claims are granted in order, as far as the cache has room. That prefetches for waiting
+    requests, and bounds a cold adapter's wait however busy the others are. `on_drop` gets the
+    digest of each adapter that leaves. Both kinds of callback run under the lock: keep them short.
+    """
+
+    def __init__(self, reader: AdapterReader, loaders: Executor, capacity: int) -> None:
+        self.reader = reader
+        self.capacity = capacity
+        self.pinned: Collection[Path] = ()
+        self.on_drop: Callable[[str], None] = lambda digest: None
+        self.num_bytes = self.num_loads = 0
         self._loaders = loaders
-        self._capacity = capacity
         self._lock = threading.Lock()
-        self._cache: OrderedDict[object, Future[Adapter]] = OrderedDict()  # by last use
-        self._sizes: dict[object, int] = {}
+        self._latest: OrderedDict[Path, Version] = OrderedDict()  # least lately swept first
+        self._idle: dict[Version, None] = {}  # least lately used first
+        self._idle_bytes = self._num_granted = 0
+        self._queue: deque[Claim] = deque()
+        self._closed = threading.Event()
+        threading.Thread(target=self._sweep, name="loraplex-sweeper", daemon=True).start()
 
-    def fetch(self, name: str) -> Future[Adapter]:
-        """The adapter as its files are now. Reading happens on a loader thread."""
-        folder = self._catalog.folder(name)
-        key = (name, _stamp(folder / CONFIG_FILE), _stamp(folder / WEIGHTS_FILE))
+    def acquire(
+        self, claim: Claim, folders: Collection[Path], on_ready: Callable[[], None]
+    ) -> None:
+        """Calls `on_ready` once none of `claim.versions` is loading, unless released first."""
+        claim.stamps = {folder: Stamp.of(folder) for folder in folders}
         with self._lock:
-            if key not in self._cache:
-                self._cache[key] = self._loaders.submit(self._load, key, name, folder)
-            self._cache.move_to_end(key)
-            return self._cache[key]
+            if not claim.released:
+                claim.on_ready = on_ready
+                self._queue.append(claim)
+                self._grant()
 
-    def describe(self) -> list[dict[str, Any]]:
-        """Reads configs only."""
-        listing: list[dict[str, Any]] = []
-        for name in self._catalog.names():
-            try:
-                config = parse_config(read_object(self._catalog.folder(name) / CONFIG_FILE))
-                listing.append({"name": name, "rank": config.rank})
-            except LoraplexError as error:
-                listing.append({"name": name, "error": str(error)})
-        return listing
+    def release(self, claim: Claim) -> None:
+        with self._lock:
+            versions, claim.versions, claim.released, claim.on_ready = (
+                claim.versions,
+                {},
+                True,
+                None,
+            )
+            self._num_granted -= bool(versions)
+            for version in versions.values():
+                version.users -= 1
+                self._settle(version)
+            self._grant()
+
+    def latest(self, folder: Path) -> Version | None:
+        return self._latest.get(folder)
 
     def close(self) -> None:
+        self._closed.set()
         self._loaders.shutdown(wait=False, cancel_futures=True)
 
-    def _load(self, key: object, name: str, folder: Path) -> Adapter:
-        try:
-            adapter = self._reader.read(folder)
-        except Exception as error:
-            with self._lock:
-                del self._cache[key]
-            raise InvalidArgumentError(f"adapter {shown(name)} is refused: {error}") from error
+    def _grant(self) -> None:
+        while self._queue and not self._closed.is_set():
+            claim = self._queue[0]
+            if not claim.released:
+                found = {
+                    folder: self._find(folder, stamp) for folder, stamp in claim.stamps.items()
+                }
+                need = sum(
+                    version.num_bytes * (version in self._idle)
+                    if version
+                    else claim.stamps[folder].weights_bytes
+                    for folder, version in found.items()
+                )
+                # A lone request may pass the bound, or an adapter that large could never run.
+                held = self.num_bytes - self._idle_bytes
+                if need and self._num_granted and held + need > self.capacity:
+                    break
+                self._num_granted += 1
+                for folder, known in found.items():
+                    version = claim.versions[folder] = known or self._start(
+                        folder, claim.stamps[folder]
+                    )
+                    self._wake(version)
+                    version.users += 1
+                    if version.loading:
+                        version.waiters.append(partial(_notify, claim))
+                _notify(claim)
+            self._queue.popleft()
+        while self.num_bytes > self.capacity and self._idle:
+            self._drop(next(iter(self._idle)))
+
+    def _find(self, folder: Path, stamp: Stamp) -> Version | None:
+        version = self._latest.get(folder)
+        return version if version and version.serves(stamp) else None
+
+    def _start(self, folder: Path, stamp: Stamp) -> Version:
+        version = Version(folder, stamp, stamp.weights_bytes, stamp.is_settled())
+        old, self._latest[folder] = self._latest.get(folder), version
+        if old is not None:
+            version.stand_in, version.digest = old.adapter or old.stand_in, old.digest
+            self._settle(old)
+        self.num_bytes += version.num_bytes
+        self.num_loads += 1
+        self._loaders.submit(self._load, version)
+        return version
+
+    def _load(self, version: Version) -> None:
+        adapter = version.read(self.reader)
         with self._lock:
-            self._sizes[key] = adapter.tiled.pages.nbytes
-            excess = sum(self._sizes.values()) - self._capacity
-            for old in [old for old in self._cache if old in self._sizes]:
-                if excess > 0:
-                    excess -= self._sizes.pop(old)
-                    del self._cache[old]
-        return adapter
+            size = adapter.num_bytes if adapter else 0
+            self.num_bytes += size - version.num_bytes
+            version.adapter, version.num_bytes, version.stand_in = adapter, size, None
+            version.digest, version.loading = adapter.digest if adapter else None, False
+            while version.waiters:
+                version.waiters.pop(0)()
+            self._settle(version)
+            self._grant()
+
+    def _settle(self, version: Version) -> None:
+        """Puts a version that nothing uses where it belongs."""
+        if version.users or version.adapter is None or version.loading:
+            return
+        if self._latest.get(version.folder) is not version:
+            self._drop(version)
+        elif version.folder not in self.pinned and version not in self._idle:
+            self._idle[version] = None
+            self._idle_bytes += version.num_bytes
+
+    def _wake(self, version: Version) -> None:
+        if version in self._idle:
+            del self._idle[version]
+            self._idle_bytes -= version.num_bytes
+
+    def _drop(self, version: Version) -> None:
+        assert version.adapter is not None
+        self._wake(version)
+        self.on_drop(version.adapter.digest)
+        self.num_bytes -= version.num_bytes
+        version.adapter, version.num_bytes = None, 0
+
+    def _sweep(self) -> None:
+        """Frees adapters whose folders are gone, which no request will come and find out."""
+        while not self._closed.wait(_SWEEP_SECONDS):
+            with self._lock:
+                folders = list(islice(self._latest, _SWEEP_FOLDERS))
+                for folder in folders:
+                    self._latest.move_to_end(folder)
+            for folder in folders:
+                if not os.path.exists(f"{folder}/{CONFIG_FILE}"):  # noqa: PTH110
+                    with self._lock:
+                        self._settle(self._latest.pop(folder))
+                        self._grant()
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    """Changes when the file does. A copy can keep the modification time, but not the ctime."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+def _notify(claim: Claim) -> None:
+    if claim.on_ready and not any(version.loading for version in claim.versions.values()):
+        on_ready, claim.on_ready = claim.on_ready, None
+        on_ready()

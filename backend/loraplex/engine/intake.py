@@ -1,16 +1,20 @@
 """Checks a request and makes it ready to run. All of this happens off the engine thread."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
-from loraplex.adapters.reader import Adapter
+from loraplex.adapters.selection import Selection
+from loraplex.adapters.store import Claim
 from loraplex.engine.assembly import Assembly
+from loraplex.engine.prompts import encode_prompt
 from loraplex.engine.request import Request
 from loraplex.engine.resources import worker_pool
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.sampling_params import DEFAULT_MAX_TOKENS, SamplingParams, parse_sampling
+from loraplex.models.tokenizer import Tokenizer
 from loraplex.settings import format_size
 
 
@@ -21,7 +25,23 @@ class Prepared:
     request: Request
     params: SamplingParams  # with max_tokens set
     prompt: list[int]
-    adapter: Adapter | None
+    tokenizer: Tokenizer
+    eos_ids: frozenset[int]
+    selection: Selection | None
+    active_from: int | None  # the first position that gets the adapter's deltas, if any does
+
+
+def read_sampling(request: Request) -> tuple[dict[str, Any], str]:
+    """The checked sampling keys, and the adapter's id. Quick."""
+    given = dict(request.sampling)
+    name, other = request.adapter or "", given.pop("lora_name", None)
+    if other is not None and not isinstance(other, str):
+        raise InvalidArgumentError(f"lora_name must be a string, not {shown(other)}")
+    if name and other and name != other:
+        raise InvalidArgumentError(
+            f"adapter_id is {shown(name)} but lora_name is {shown(other)}: give one of them"
+        )
+    return parse_sampling(given), name or other or ""
 
 
 class Intake:
@@ -29,57 +49,52 @@ class Intake:
         self._assembly = assembly
         self._workers = worker_pool("intake", 2)
 
-    def read_sampling(self, request: Request) -> tuple[SamplingParams, str]:
-        """The sampling keys over the model's defaults, and the adapter's name. Quick."""
-        given = dict(request.sampling)
-        name, other = request.adapter or "", given.pop("lora_name", None)
-        if other is not None and not isinstance(other, str):
-            raise InvalidArgumentError(f"lora_name must be a string, not {shown(other)}")
-        if name and other and name != other:
-            raise InvalidArgumentError(
-                f"adapter_id is {shown(name)} but lora_name is {shown(other)}: give one of them"
-            )
-        values = self._assembly.sampling_defaults | parse_sampling(given)
-        return SamplingParams(**values), name or other or ""
-
     def start(
         self,
         request: Request,
-        params: SamplingParams,
+        sampling: Mapping[str, Any],
         name: str,
+        claim: Claim,
         report: Callable[[Prepared | Exception], None],
     ) -> None:
-        """Calls `report` once, from another thread. A slow read holds up no other request."""
+        """Calls `report` at most once, from another thread. A slow read holds up no worker."""
 
-        def prepare(loaded: Future[Adapter] | None) -> None:
+        def prepare(selection: Selection | Exception | None) -> None:
             try:
-                report(self._prepare(request, params, name, loaded.result() if loaded else None))
+                if isinstance(selection, Exception):
+                    report(selection)
+                else:
+                    report(self._prepare(request, sampling, name, selection))
             except Exception as error:
                 report(error)
 
-        def fetch() -> None:
-            try:
-                loading = self._assembly.adapters.fetch(name)
-            except Exception as error:
-                report(error)
-                return
-            loading.add_done_callback(prepare)
+        def resume(selection: Selection | Exception) -> None:
+            with contextlib.suppress(RuntimeError):  # closed meanwhile
+                self._workers.submit(prepare, selection)
 
-        self._workers.submit(fetch if name else lambda: prepare(None))
+        if name:
+            self._workers.submit(self._assembly.adapters.fetch, name, claim, resume)
+        else:
+            self._workers.submit(prepare, None)
 
     def close(self) -> None:
-        self._workers.shutdown(wait=False, cancel_futures=True)
         self._assembly.adapters.close()
+        self._workers.shutdown(wait=False, cancel_futures=True)
 
     def _prepare(
-        self, request: Request, params: SamplingParams, name: str, adapter: Adapter | None
+        self, request: Request, sampling: Mapping[str, Any], name: str, selection: Selection | None
     ) -> Prepared:
-        prompt = self._assembly.tokenizer.encode(request)
-        self._check_vocabulary("the prompt", prompt)
-        self._check_vocabulary("logit_bias", params.logit_bias)
-        self._check_vocabulary("stop_token_ids", params.stop_token_ids)
+        config = self._assembly.config
+        text = selection.text if selection else self._assembly.text
+        vocab_size = selection.vocab_size if selection else config.vocab_size
+        params = SamplingParams(**{**text.sampling_defaults, **sampling})
+        prompt = encode_prompt(text.tokenizer, request)
+        owner = f" of adapter {shown(name)}" if name else ""
+        _check_vocabulary("the prompt", prompt, vocab_size, owner)
+        _check_vocabulary("logit_bias", params.logit_bias, vocab_size, owner)
+        _check_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size, owner)
 
-        context = self._assembly.config.context_length
+        context = config.context_length
         room = context - len(prompt)
         max_tokens = params.max_tokens or min(max(DEFAULT_MAX_TOKENS, params.min_tokens), room)
         if room < 1:
@@ -96,8 +111,8 @@ class Intake:
             )
         # The last token is never fed back, so it needs no room.
         num_pages = -(-(len(prompt) + max_tokens - 1) // PAGE_TOKENS)
-        if adapter is not None:
-            num_pages += len(adapter.tiled.pages)
+        if selection is not None:
+            num_pages += sum(adapter.adaptation.num_pages for adapter, _ in selection.terms)
             asked += f", with adapter {shown(name)},"
         pool = self._assembly.runner.pool
         if num_pages > len(pool.pages):
@@ -105,12 +120,20 @@ class Intake:
                 f"{asked} need {format_size(num_pages * pool.page.num_bytes)}, and the whole pool "
                 f"is {format_size(pool.pages.nbytes)}. Ask for less, or raise --memory"
             )
-        return Prepared(request, replace(params, max_tokens=max_tokens), prompt, adapter)
+        return Prepared(
+            request,
+            replace(params, max_tokens=max_tokens),
+            prompt,
+            text.tokenizer,
+            text.eos_ids(vocab_size),
+            selection,
+            selection.active_from(prompt) if selection else 0,
+        )
 
-    def _check_vocabulary(self, what: str, token_ids: Iterable[int]) -> None:
-        size = self._assembly.config.vocab_size
-        for token in token_ids:
-            if not 0 <= token < size:
-                raise InvalidArgumentError(
-                    f"{what} has the token id {token}, outside the vocabulary (0 to {size - 1})"
-                )
+
+def _check_vocabulary(what: str, token_ids: Iterable[int], size: int, owner: str) -> None:
+    for token in token_ids:
+        if not 0 <= token < size:
+            raise InvalidArgumentError(
+                f"{what} has the token id {token}, outside the vocabulary{owner} (0 to {size - 1})"
+            )

@@ -6,13 +6,18 @@ import math
 import queue
 import time
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
+from loraplex.adapters.selection import Selection
+from loraplex.adapters.store import Claim
 from loraplex.engine.assembly import assemble
-from loraplex.engine.intake import Intake, Prepared
+from loraplex.engine.intake import Intake, Prepared, read_sampling
+from loraplex.engine.prompts import encode_prompt
 from loraplex.engine.request import Output, Request, Update
+from loraplex.engine.residents import Residents, needs_of
 from loraplex.engine.sample import Sample
 from loraplex.errors import (
     InvalidArgumentError,
@@ -21,12 +26,9 @@ from loraplex.errors import (
     as_loraplex_error,
     shown,
 )
-from loraplex.kernels.batching import Run
 from loraplex.kernels.layout import PAGE_TOKENS
-from loraplex.kernels.tiling import PlacedAdapter
-from loraplex.models.runner import Work
 from loraplex.scheduling.pages import PageTable
-from loraplex.scheduling.scheduler import Piece, Plan, Scheduler, Sequence
+from loraplex.scheduling.scheduler import Plan, Scheduler, Sequence
 from loraplex.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class _Job:
     adapter_name: str
     timeout: float
     deadline: float
+    claim: Claim = field(default_factory=Claim)
     samples: list[Sample] = field(default_factory=list)  # none until it is prepared
 
 
@@ -50,6 +53,12 @@ class _Ready(NamedTuple):
 
 class _Abort(NamedTuple):
     request: Request
+
+
+class _Dropped(NamedTuple):
+    """That adapter has left the host cache, so no request will use its copy in the pool."""
+
+    digest: str
 
 
 class Engine:
@@ -66,25 +75,34 @@ class Engine:
         self._intake = Intake(parts)
         pages = PageTable(len(parts.runner.pool.pages))
         self._scheduler = Scheduler(pages, PAGE_TOKENS, parts.max_batch_tokens)
-        self._inbox: queue.SimpleQueue[_Job | _Ready | _Abort] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Job | _Ready | _Abort | _Dropped] = queue.SimpleQueue()
         self._jobs: dict[Request, _Job] = {}
         self._samples: dict[Sequence, Sample] = {}  # those in the scheduler
-        self._placed: dict[str, PlacedAdapter] = {}  # by digest
+        self._residents = Residents(parts.runner.pool)
         self._updates: list[Update] = []
         self._next_deadline = math.inf
         self._num_steps = self._most_adapters = 0
+        parts.adapters.store.on_drop = lambda digest: self._inbox.put(_Dropped(digest))
+        try:
+            for selection in parts.adapters.pin(settings.pin):
+                self._pin(selection)
+        except BaseException:
+            self.close()
+            raise
 
     def submit(self, request: Request) -> None:
         """Raises for bad sampling keys, or when full. Other faults come in the request's update."""
-        params, name = self._intake.read_sampling(request)
+        sampling, name = read_sampling(request)
         if request in self._jobs:
             raise InvalidArgumentError("that Request object is already in the engine")
         if len(self._jobs) - len(self._scheduler.running) >= self._settings.max_queue:
             raise UnavailableError(f"{self._settings.max_queue} requests are waiting: try later")
-        timeout = params.timeout_s or self._settings.timeout
+        timeout = sampling.get("timeout_s", self._settings.timeout)
         job = _Job(request, name, timeout, time.monotonic() + timeout)
         self._inbox.put(job)
-        self._intake.start(request, params, name, lambda done: self._inbox.put(_Ready(job, done)))
+        self._intake.start(
+            request, sampling, name, job.claim, lambda done: self._inbox.put(_Ready(job, done))
+        )
 
     def abort(self, request: Request) -> None:
         """Frees the request's memory before the next step. It gets no more updates."""
@@ -128,10 +146,21 @@ class Engine:
         return [[outputs[i] for i in sorted(outputs)] for outputs in samples.values()]
 
     def tokenize(self, request: Request) -> list[int]:
-        return self._parts.tokenizer.encode(request)
+        """With an adapter, it waits for that to be read, since it may have its own tokenizer."""
+        text, library = self._parts.text, self._parts.adapters
+        if request.adapter:
+            claim, outcome = Claim(), Future[Selection | Exception]()
+            try:
+                library.fetch(request.adapter, claim, outcome.set_result)
+                if isinstance(selection := outcome.result(self._settings.timeout), Exception):
+                    raise selection
+            finally:
+                library.store.release(claim)
+            text = selection.text
+        return encode_prompt(text.tokenizer, request)
 
     def adapters(self) -> list[dict[str, Any]]:
-        return self._parts.adapters.describe()
+        return self._parts.adapters.describe(self._residents)
 
     def info(self) -> dict[str, Any]:
         parts, scheduler, pages = self._parts, self._scheduler, self._scheduler.pages
@@ -142,7 +171,7 @@ class Engine:
             "family": parts.config.family,
             "context_length": parts.config.context_length,
             "vocab_size": parts.config.vocab_size,
-            "has_chat_template": parts.tokenizer.has_chat_template,
+            "has_chat_template": bool(parts.text.tokenizer.chat_template),
             "device": str(kernels.device),
             "dtype": str(kernels.dtype).removeprefix("torch."),
             "kernels": kernels.name,
@@ -152,6 +181,8 @@ class Engine:
             "pages": pages.num_pages,
             "kv_pages": pages.num_pages - pages.num_free - adapter_pages,
             "adapter_pages": adapter_pages,
+            "host_cache_bytes": parts.adapters.store.num_bytes,
+            "adapter_loads": parts.adapters.store.num_loads,
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
             "steps": self._num_steps,
@@ -181,6 +212,8 @@ class Engine:
                 elif isinstance(message, _Abort):
                     if job := self._jobs.get(message.request):
                         self._drop(job)
+                elif isinstance(message, _Dropped):
+                    self._scheduler.pages.discard(message.digest)
                 elif self._jobs.get(message.job.request) is message.job:
                     self._start(message.job, message.outcome)
 
@@ -189,7 +222,7 @@ class Engine:
             self._fail(job, outcome)
             return
         for index in range(outcome.params.n):
-            sample = Sample(outcome, index, self._parts.tokenizer, self._parts.eos_ids)
+            sample = Sample(outcome, index)
             job.samples.append(sample)
             self._samples[sample.sequence] = sample
             self._scheduler.add(sample.sequence)
@@ -205,16 +238,20 @@ class Engine:
 
     def _run(self, plan: Plan) -> None:
         for digest in plan.evicted:
-            self._placed.pop(digest, None)
+            self._residents.forget(digest)
         if not plan.pieces:
             return
-        works = [self._work(piece) for piece in plan.pieces]
+        owners, works = [], []
+        for piece in plan.pieces:
+            for work in self._samples[piece.sequence].works(piece, self._residents):
+                owners.append(piece.sequence)
+                works.append(work)
         results = self._parts.runner.run(works)
         self._num_steps += 1
         num_adapters = len({work.run.adapter for work in works} - {None})
         self._most_adapters = max(self._most_adapters, num_adapters)
-        for piece, result in zip(plan.pieces, results, strict=True):
-            if (sample := self._samples.get(piece.sequence)) is None:
+        for sequence, result in zip(owners, results, strict=True):
+            if (sample := self._samples.get(sequence)) is None:
                 continue  # another sample of its request failed
             job = self._jobs[sample.prepared.request]
             if not result.sound:
@@ -225,16 +262,14 @@ class Engine:
             if result.token_id is not None:
                 self._emit(job, sample)
 
-    def _work(self, piece: Piece) -> Work:
-        sample = self._samples[piece.sequence]
-        placed = None
-        if adapter := sample.prepared.adapter:
-            if adapter.digest not in self._placed:
-                pool = self._parts.runner.pool
-                self._placed[adapter.digest] = adapter.tiled.place(pool, piece.adapter_pages)
-            placed = self._placed[adapter.digest]
-        token_ids = piece.sequence.token_ids[piece.start : piece.end]
-        return sample.work(Run(token_ids, piece.start, piece.pages, placed))
+    def _pin(self, selection: Selection) -> None:
+        pages, needs = self._scheduler.pages, [n._replace(pinned=True) for n in needs_of(selection)]
+        if not pages.has_room(1, needs):
+            raise InvalidArgumentError(
+                "the pinned adapters leave no room in the pool: raise --memory"
+            )
+        self._residents.get(selection, pages.hold(needs))
+        pages.release(needs)
 
     def _emit(self, job: _Job, sample: Sample) -> None:
         if sample.finished:
@@ -254,6 +289,8 @@ class Engine:
         del self._jobs[job.request]
         for sample in job.samples:
             self._retire(sample)
+        if job.adapter_name:
+            self._parts.adapters.store.release(job.claim)
 
     def _retire(self, sample: Sample) -> None:
         if self._samples.pop(sample.sequence, None):

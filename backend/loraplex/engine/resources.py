@@ -1,5 +1,6 @@
 """Chooses the device, the kernels, and how much of the machine an instance takes."""
 
+import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -61,14 +62,23 @@ def pool_bytes(settings: Settings, device: torch.device, sharers: int) -> int:
     if settings.memory is not None:
         return settings.memory // sharers
     if device.type == "cpu":
-        total = min([psutil.virtual_memory().total, *_read_cgroup("memory.max")])
-        return max(_GIB, min(4 * _GIB, total // 4) // sharers)
+        return max(_GIB, min(4 * _GIB, _host_memory() // 4) // sharers)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     # Instances load at the same time, so what is free now may be another's share.
     room = min(free, total // sharers - torch.cuda.memory_reserved(device))
     # The rest is for activations and logits.
     return max(room // 4, int(room * 0.9) - 2 * _GIB)
+
+
+def host_cache_bytes(settings: Settings, device: torch.device) -> int:
+    """A running request's adapter stays in the host cache, so a GPU's large batches need more."""
+    return settings.host_cache or max(_GIB, 0 if device.type == "cpu" else _host_memory() // 8)
+
+
+def return_freed_memory() -> None:
+    """Loading and compiling leave holes in the heap, which glibc would keep."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def use_threads(count: int) -> None:
@@ -81,6 +91,10 @@ def use_threads(count: int) -> None:
 def worker_pool(name: str, size: int) -> ThreadPoolExecutor:
     """Each works alone: once OpenMP has more threads than cores, the engine's stop spinning."""
     return ThreadPoolExecutor(size, f"loraplex-{name}", use_threads, (1,))
+
+
+def _host_memory() -> int:
+    return min([psutil.virtual_memory().total, *_read_cgroup("memory.max")])
 
 
 def _read_cgroup(name: str) -> list[int]:

@@ -5,28 +5,27 @@ import secrets
 from loraplex.engine.detokenizer import Detokenizer, StopStrings
 from loraplex.engine.intake import Prepared
 from loraplex.engine.request import Alternatives, Output
-from loraplex.engine.tokenizer import Tokenizer
+from loraplex.engine.residents import Residents, needs_of
 from loraplex.kernels.batching import Run
+from loraplex.models.adaptation import DeviceAdapter
 from loraplex.models.runner import Result, Work
 from loraplex.models.sampler import Candidate, Draw
-from loraplex.scheduling.pages import AdapterNeed
-from loraplex.scheduling.scheduler import Sequence
+from loraplex.scheduling.scheduler import Piece, Sequence
 
 
 class Sample:
-    def __init__(
-        self, prepared: Prepared, index: int, tokenizer: Tokenizer, eos_ids: frozenset[int]
-    ) -> None:
-        request, params, adapter = prepared.request, prepared.params, prepared.adapter
+    def __init__(self, prepared: Prepared, index: int) -> None:
+        request, params, tokenizer = prepared.request, prepared.params, prepared.tokenizer
         self.prepared = prepared
-        need = AdapterNeed(adapter.digest, len(adapter.tiled.pages)) if adapter else None
-        self.sequence = Sequence(list(prepared.prompt), need)
+        self.sequence = Sequence(list(prepared.prompt), needs_of(prepared.selection))
         self.finished = False
         self._index = index
+        self._digest = prepared.selection.digest if prepared.selection else ""
+        self._runs: list[Run[DeviceAdapter]] = []  # kept, because that keeps their mixes alive
         self._tokenizer = tokenizer
         self._seed = f"{secrets.randbits(64) if params.seed is None else params.seed}:{index}"
         self._stop_ids = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos else eos_ids
+            () if params.ignore_eos else prepared.eos_ids
         )
         self._detokenizer = Detokenizer(tokenizer.decode, prepared.prompt)
         self._stop_strings = StopStrings(params.stop)
@@ -41,7 +40,20 @@ class Sample:
     def _num_generated(self) -> int:
         return len(self.sequence.token_ids) - len(self.prepared.prompt)
 
-    def work(self, run: Run) -> Work:
+    def works(self, piece: Piece, residents: Residents) -> list[Work]:
+        """One, or two if an activated LoRA begins inside the piece."""
+        selection, active_from = self.prepared.selection, self.prepared.active_from
+        turn = piece.end if active_from is None else min(max(active_from, piece.start), piece.end)
+        runs = []
+        for start, end, active in ((piece.start, turn, False), (turn, piece.end, True)):
+            if start < end:
+                pages = piece.adapter_pages
+                adapter = residents.get(selection, pages, active=active) if selection else None
+                runs.append(Run(self.sequence.token_ids[start:end], start, piece.pages, adapter))
+        self._runs = runs
+        return [self._work(run) for run in runs]
+
+    def _work(self, run: Run[DeviceAdapter]) -> Work:
         params, prompt = self.prepared.params, self.prepared.prompt
         token_ids, end = self.sequence.token_ids, run.start + len(run.token_ids)
         draw = None
@@ -51,7 +63,8 @@ class Sample:
         if self._output.prompt_logprobs is None:
             return Work(run, draw)
         # After a preemption the prompt is computed again, and part of it has its scores.
-        unscored = range(len(self._output.prompt_logprobs), min(end + 1, len(prompt)))
+        first = max(len(self._output.prompt_logprobs), run.start + 1)
+        unscored = range(first, min(end + 1, len(prompt)))
         scored = [(position - 1 - run.start, prompt[position]) for position in unscored]
         return Work(run, draw, scored, params.prompt_logprobs or 0)
 
@@ -86,8 +99,7 @@ class Sample:
         return output
 
     def _new_output(self) -> Output:
-        adapter = self.prepared.adapter
-        output = Output(self._index, len(self.prepared.prompt), adapter.digest if adapter else "")
+        output = Output(self._index, len(self.prepared.prompt), self._digest)
         if self.prepared.params.logprobs is not None:
             output.token_logprobs, output.logprobs = [], []
         return output

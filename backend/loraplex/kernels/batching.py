@@ -1,8 +1,8 @@
 """Builds a step's tables on the host, and sends them to the device in one copy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -12,27 +12,38 @@ from loraplex.kernels.layout import NO_SLOT, PAGE_TOKENS, AttentionBatch, LoraBa
 from loraplex.kernels.tiling import PlacedAdapter
 
 
-class Run(NamedTuple):
+class Resident(Protocol):
+    """An adapter in the pool."""
+
+    @property
+    def placed(self) -> PlacedAdapter: ...
+
+
+A = TypeVar("A", bound=Resident)
+
+
+class Run(NamedTuple, Generic[A]):
     """Consecutive tokens of one sequence, which take consecutive rows of the step."""
 
     token_ids: Sequence[int]
     start: int  # the position of the first
     pages: Sequence[int]
-    adapter: PlacedAdapter | None
+    adapter: A | None
 
 
 @dataclass(frozen=True)
-class Batch:
+class Batch(Generic[A]):
     """All that a forward pass needs to know of its step."""
 
     token_ids: torch.Tensor
     attention: AttentionBatch
     lora: LoraBatch | None
+    groups: Mapping[A, list[int]]  # the rows of each adapter
 
 
 def build_batch(
-    runs: Sequence[Run], kernels: Kernels, group_size: int, static: torch.Tensor | None = None
-) -> Batch:
+    runs: Sequence[Run[A]], kernels: Kernels, group_size: int, static: torch.Tensor | None = None
+) -> Batch[A]:
     """With a `static` buffer, the runs must be one token each. The tables are then padded to one
     of a few sizes and written there, so that steps of one size have the same addresses.
     Only the GPU kernels pass over that padding."""
@@ -42,7 +53,7 @@ def build_batch(
     slots: list[int] = []
     tiles: list[int] = []
     pages: list[int] = []
-    groups: dict[PlacedAdapter, list[int]] = {}
+    groups: dict[A, list[int]] = {}
     for run in runs:
         row, length = len(token_ids), len(run.token_ids)
         for done in range(0, length, tile_tokens):
@@ -55,15 +66,7 @@ def build_batch(
         if run.adapter is not None:
             groups.setdefault(run.adapter, []).extend(range(row, row + length))
 
-    chunk_rows = kernels.chunk_rows(max(map(len, groups.values()), default=0))
-    rows: list[int] = []
-    chunks: list[int] = []
-    for adapter, group in groups.items():
-        address = adapter.table.data_ptr()
-        for done in range(0, len(group), chunk_rows):
-            chunks += (len(rows) + done, min(chunk_rows, len(group) - done), address)
-        rows += group
-
+    rows, chunks, chunk_rows = _cut_into_chunks(groups, kernels)
     if static is not None:
         size = _bucket(len(runs))
         for table, filler in ((token_ids, 0), (positions, 0), (slots, NO_SLOT), (rows, 0)):
@@ -86,11 +89,35 @@ def build_batch(
     attention = AttentionBatch(
         sent["positions"], sent["slots"], sent["tiles"].view(-1, 4), sent["pages"], tile_tokens
     )
-    lora = None
-    if groups:
-        max_blocks = max(adapter.max_blocks for adapter in groups)
-        lora = LoraBatch(sent["rows"], sent["chunks"].view(-1, 3), chunk_rows, max_blocks)
-    return Batch(sent["token_ids"], attention, lora)
+    lora = _lora_batch(groups, sent, chunk_rows) if groups else None
+    return Batch(sent["token_ids"], attention, lora, groups)
+
+
+def build_lora_batch(groups: Mapping[A, list[int]], kernels: Kernels) -> LoraBatch:
+    """For rows other than a whole step's, such as those that the head sees."""
+    rows, chunks, chunk_rows = _cut_into_chunks(groups, kernels)
+    return _lora_batch(groups, _send(kernels.device, None, rows=rows, chunks=chunks), chunk_rows)
+
+
+def _cut_into_chunks(
+    groups: Mapping[A, list[int]], kernels: Kernels
+) -> tuple[list[int], list[int], int]:
+    chunk_rows = kernels.chunk_rows(max(map(len, groups.values()), default=0))
+    rows: list[int] = []
+    chunks: list[int] = []
+    for adapter, group in groups.items():
+        address = adapter.placed.table.data_ptr()
+        for done in range(0, len(group), chunk_rows):
+            chunks += (len(rows) + done, min(chunk_rows, len(group) - done), address)
+        rows += group
+    return rows, chunks, chunk_rows
+
+
+def _lora_batch(
+    groups: Mapping[A, list[int]], sent: dict[str, torch.Tensor], chunk_rows: int
+) -> LoraBatch:
+    max_blocks = max(1, *(adapter.placed.max_blocks for adapter in groups))
+    return LoraBatch(sent["rows"], sent["chunks"].view(-1, 3), chunk_rows, max_blocks)
 
 
 def static_size(num_rows: int, num_pages: int) -> int:

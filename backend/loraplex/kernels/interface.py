@@ -5,7 +5,15 @@ from abc import ABC, abstractmethod
 import torch
 from torch.nn import functional
 
-from loraplex.kernels.layout import AttentionBatch, Linear, LoraBatch, Pool
+from loraplex.kernels.layout import (
+    Activation,
+    Attention,
+    AttentionBatch,
+    Linear,
+    LoraBatch,
+    Norm,
+    Pool,
+)
 
 
 class Kernels(ABC):
@@ -24,8 +32,12 @@ class Kernels(ABC):
         return self.dtype
 
     def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        """An [out, in] matrix on the device, in the layout that `matmul` and `embed` read."""
-        return weight.to(self.device, self.dtype)
+        """A copy of an [out, in] matrix, where it is now, laid out for `matmul` and `embed`."""
+        return weight.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def pack_base(self, weight: torch.Tensor) -> torch.Tensor:
+        """As `pack`, for a matrix that stays on the device for as long as this back end lives."""
+        return self.pack(weight.to(self.device))
 
     def embed(self, packed: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
         """Those rows of a packed matrix."""
@@ -47,20 +59,35 @@ class Kernels(ABC):
     def add_lora(
         self, y: torch.Tensor, x: torch.Tensor, linear: Linear, batch: LoraBatch, pool: Pool
     ) -> None:
-        """y[row, slice] += scale * (x[row] @ A.T) @ B.T, by each row's own adapter.
+        """y[row, slice] += scale * ((x[row] @ A.T) @ B.T + bias), by each row's own adapter.
 
         Rows without an adapter, and slices that an adapter does not target, are left alone.
         """
 
     @abstractmethod
-    def add_rms_norm(
-        self, residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
-    ) -> torch.Tensor:
-        """Adds `update` to `residual` in place, and returns residual / rms(residual) * weight."""
+    def rescale(
+        self,
+        out: torch.Tensor,
+        source: torch.Tensor,
+        widths: tuple[int, ...],
+        first_target: int,
+        batch: LoraBatch,
+        pool: Pool,
+    ) -> None:
+        """out[row, slice] = gain * source[row, slice] + shift, where the row's adapter has them.
+
+        The rest is left alone. `source` has the shape of `out`, and may be it.
+        """
 
     @abstractmethod
-    def silu_mul(self, gate_up: torch.Tensor) -> torch.Tensor:
-        """silu(gate) * up, where each row is its gate and then its up."""
+    def add_norm(
+        self, residual: torch.Tensor, update: torch.Tensor | None, norm: Norm
+    ) -> torch.Tensor:
+        """Adds `update` to `residual` in place, and returns the sum's norm."""
+
+    @abstractmethod
+    def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        """Half as wide as `x` if the activation is gated."""
 
     @abstractmethod
     def rotate_and_store(
@@ -76,7 +103,7 @@ class Kernels(ABC):
 
         qkv:     [tokens, (heads + 2 * kv heads) * head_dim]
         rope:    [tokens, head_dim] fp32, the cosines and then the sines
-        qk_norm: [2, head_dim] weights of an RMS norm that each query and key head gets first
+        qk_norm: [2, head_dim] fp32 weights of an RMS norm that each query and key head gets first
         returns  [tokens, heads, head_dim]
         """
 
@@ -86,11 +113,9 @@ class Kernels(ABC):
         queries: torch.Tensor,
         kv: torch.Tensor,
         batch: AttentionBatch,
-        scale: float,
-        window: int | None,
+        form: Attention,
     ) -> torch.Tensor:
         """softmax(scale * q @ K.T) @ V over each token's own sequence, up to itself.
 
-        With a `window`, a token sees that many positions, its own included.
         Returns [tokens, heads * head_dim].
         """

@@ -1,6 +1,8 @@
 """How a step and the pool look to the kernels. Every back end reads these same tables."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -19,10 +21,12 @@ RANK_BLOCK = 16
 ROW_ALIGN = 16
 
 # An adapter's table is int64. It opens with one header for each target of the model:
-FIRST_BLOCK, NUM_BLOCKS, HEADER_SIZE = range(3)
-# A target's blocks lie side by side from FIRST_BLOCK. Each is these fields, then the pool offset
-# in bytes of each of its A tiles, then of each of its B tiles. SCALE holds a float32's bits.
-RANK, SCALE, DTYPE, TILES = range(4)
+FIRST_BLOCK, NUM_BLOCKS, BLOCK_SIZE, AFFINE, HEADER_SIZE = range(5)
+# A target's blocks lie side by side from FIRST_BLOCK. Each is the fields below, then the pool
+# offset in bytes of each of its A tiles, then of each of its B tiles. SCALE holds a float32's
+# bits. A CONSTANT block is a bias: its A tiles are not read, and x @ A.T counts as 1.
+# AFFINE is 0, or where the tiles are listed of an fp32 matrix of two rows: gains and shifts.
+RANK, SCALE, DTYPE, CONSTANT, TILES = range(5)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 # The CPU kernels load whole vectors at a tile's edge, and drop the lanes that lie past it.
@@ -113,3 +117,33 @@ class Linear:
     in_features: int
     widths: tuple[int, ...]  # at most three, as for q, k and v
     first_target: int  # slice i is target first_target + i
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm or, if it has a bias, a layer norm. Its vectors are fp32 on every back end."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    eps: float
+    target: int = 0
+
+
+class Activation(NamedTuple):
+    """f(x) = x * sigmoid(x * (linear + cubic * x * x)), which covers SiLU and GELU's tanh form."""
+
+    linear: float
+    cubic: float
+    gated: bool  # a row is a gate and then an up, and the result is f(gate) * up
+
+
+SILU = Activation(1.0, 0.0, gated=True)
+GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi), gated=True)
+
+
+class Attention(NamedTuple):
+    """How one layer scores its keys."""
+
+    scale: float
+    window: int | None = None  # a token sees this many positions, its own included
+    cap: float | None = None  # a score s becomes cap * tanh(s / cap)

@@ -3,16 +3,20 @@
 import contextlib
 import mmap
 
+import numpy as np
 import torch
 
+_HUGE_PAGE_BYTES = 2 * 2**20
 _ARENA_BYTES = 64 * 2**20
 
 
 def reserve(num_bytes: int) -> torch.Tensor:
-    """Bytes that take no memory until they are touched, and then come in huge pages if they can.
+    """Zeros that take no memory until they are touched, and then come in huge pages if they can.
 
     With 4 KiB pages a step misses the TLB tens of thousands of times.
     """
+    if num_bytes < _HUGE_PAGE_BYTES:  # a process may have only so many mappings
+        return torch.from_numpy(np.zeros(num_bytes, np.uint8))
     memory = mmap.mmap(-1, num_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -1,16 +1,16 @@
 """Runs a back end and the reference on the same random inputs, for start-up checks and tests."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from loraplex.errors import LoraplexError
 from loraplex.kernels.batching import Run, build_batch
 from loraplex.kernels.interface import Kernels
-from loraplex.kernels.layout import PAGE_TOKENS, Linear, PageShape, Pool
+from loraplex.kernels.layout import GELU, PAGE_TOKENS, Attention, Linear, Norm, PageShape, Pool
 from loraplex.kernels.reference import ReferenceKernels
-from loraplex.kernels.tiling import LoraWeights, tile_adapter
+from loraplex.kernels.tiling import LoraWeights, PlacedAdapter, TiledAdapter, tile_adapter
 
 # The largest error, over the largest value, that rounding explains: a few units in the last
 # place for half precision, and sums of thousands of terms for fp32. TF32 would fail.
@@ -38,15 +38,16 @@ def apply_adapters(
     adapters: Sequence[Mapping[int, LoraWeights]],
     owners: Sequence[int | None],
     page: PageShape,
+    affines: Mapping[int, torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """y plus the deltas, where row i uses adapters[owners[i]], placed in scattered pages."""
-    tiled = []
+    """y plus the deltas, where row i uses adapters[owners[i]], placed in scattered pages.
+
+    The first adapter's rows are then rescaled by `affines`.
+    """
+    tiled: list[TiledAdapter] = []
     for adapter in adapters:
-        stored = {
-            target: replace(lora, a=_stored(kernels, lora.a), b=_stored(kernels, lora.b))
-            for target, lora in adapter.items()
-        }
-        tiled.append(tile_adapter(stored, len(widths), page))
+        stored = {target: _stored(kernels, lora) for target, lora in adapter.items()}
+        tiled.append(tile_adapter(stored, len(widths), page, None if tiled else affines))
     counts = [len(adapter.pages) for adapter in tiled]
     pool = poisoned_pool(page, sum(counts), kernels.device)
     shares = _shuffled(sum(counts)).split(counts)
@@ -56,6 +57,8 @@ def apply_adapters(
     assert lora is not None
     y, x = (tensor.to(kernels.device, kernels.dtype, copy=True) for tensor in (y, x))
     kernels.add_lora(y, x, Linear(x, None, x.shape[1], widths, 0), lora, pool)
+    if affines:
+        kernels.rescale(y, y, widths, 0, lora, pool)
     return y
 
 
@@ -69,6 +72,7 @@ class AttentionProbe:
     head_dim: int
     window: int | None = None
     qk_norm: bool = False
+    cap: float | None = None
 
     def run(self, kernels: Kernels, inputs_dtype: torch.dtype) -> torch.Tensor:
         """Every step's attention output, end to end. All back ends see the same inputs."""
@@ -83,17 +87,20 @@ class AttentionProbe:
         page = PageShape(2, self.num_kv_heads, self.head_dim, kernels.dtype)
         kv = poisoned_pool(page, sum(num_pages) + 1, kernels.device).kv[1]
         pages = [share.tolist() for share in _shuffled(sum(num_pages)).split(num_pages)]
-        qk_norm = 1 + draw(2, self.head_dim).sign() / 4 if self.qk_norm else None
+        qk_norm = 1 + draw(2, self.head_dim).float().sign() / 4 if self.qk_norm else None
         starts, outputs = [0] * len(lengths), []
         for counts in self.steps:
-            runs = [Run([0] * n, starts[i], pages[i], None) for i, n in enumerate(counts) if n]
+            runs: list[Run[PlacedAdapter]] = [
+                Run([0] * n, starts[i], pages[i], None) for i, n in enumerate(counts) if n
+            ]
             starts = [start + n for start, n in zip(starts, counts, strict=True)]
             batch = build_batch(runs, kernels, self.num_heads // self.num_kv_heads).attention
             qkv = draw(sum(counts), (self.num_heads + 2 * self.num_kv_heads) * self.head_dim)
             angles = draw(len(qkv), self.head_dim // 2).float()
             rope = torch.cat([angles.cos(), angles.sin()], dim=1)
             queries = kernels.rotate_and_store(qkv, rope, qk_norm, 1e-6, kv, batch)
-            outputs.append(kernels.attention(queries, kv, batch, self.head_dim**-0.5, self.window))
+            form = Attention(self.head_dim**-0.5, self.window, self.cap)
+            outputs.append(kernels.attention(queries, kv, batch, form))
         return torch.cat(outputs)
 
 
@@ -106,11 +113,15 @@ def check_kernels(kernels: Kernels, num_heads: int, num_kv_heads: int, head_dim:
 
     widths, depth = (136, 40, 40), 200
     adapters = [
-        {t: LoraWeights(draw(rank, depth), draw(widths[t], rank), 0.01) for t in targets}
+        {
+            t: LoraWeights(draw(rank, depth), draw(widths[t], rank), 0.01, draw(widths[t]))
+            for t in targets
+        }
         for rank, targets in ((5, (0, 2)), (24, (0, 1, 2)))
     ]
     owners = [0, 1, None, 1] * 10
     y, x, weight = draw(len(owners), sum(widths)), draw(len(owners), depth), draw(depth)
+    affines, matrix = {1: draw(2, widths[1])}, draw(50, depth)
     attention = AttentionProbe([(70, 3), (1, 1)], num_heads, num_kv_heads, head_dim, 50, True)
 
     def run(backend: Kernels) -> dict[str, torch.Tensor]:
@@ -118,11 +129,14 @@ def check_kernels(kernels: Kernels, num_heads: int, num_kv_heads: int, head_dim:
             return tensor.to(backend.device, backend.dtype, copy=True)
 
         page = PageShape(2, num_kv_heads, head_dim, backend.dtype)
+        norm = Norm(weight.to(backend.device), None, 1e-6)
+        linear = Linear(backend.pack(here(matrix)), None, depth, (len(matrix),), 0)
         return {
-            "LoRA": apply_adapters(backend, y, x, widths, adapters, owners, page),
+            "matmul": backend.matmul(here(x), linear),
+            "LoRA": apply_adapters(backend, y, x, widths, adapters, owners, page, affines),
             "attention": attention.run(backend, kernels.dtype),
-            "norm": backend.add_rms_norm(here(x), here(x.flip(0)), here(weight), 1e-6),
-            "activation": backend.silu_mul(here(x)),
+            "norm": backend.add_norm(here(x), here(x.flip(0)), norm),
+            "activation": backend.activate(here(x), GELU),
         }
 
     expected, tolerance = run(ReferenceKernels()), TOLERANCE[kernels.dtype]
@@ -137,8 +151,10 @@ def check_kernels(kernels: Kernels, num_heads: int, num_kv_heads: int, head_dim:
             )
 
 
-def _stored(kernels: Kernels, matrix: torch.Tensor) -> torch.Tensor:
-    return matrix.to(kernels.storage_dtype(matrix.dtype))
+def _stored(kernels: Kernels, lora: LoraWeights) -> LoraWeights:
+    dtype = kernels.storage_dtype(lora.a.dtype)
+    bias = None if lora.bias is None else lora.bias.to(dtype)
+    return LoraWeights(lora.a.to(dtype), lora.b.to(dtype), lora.scale, bias)
 
 
 def _shuffled(count: int) -> torch.Tensor:

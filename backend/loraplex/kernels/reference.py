@@ -1,14 +1,24 @@
 """Every operation in plain torch, in fp32, written to be obviously right rather than fast."""
 
 import ctypes
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from loraplex.kernels import layout
 from loraplex.kernels.interface import Kernels
-from loraplex.kernels.layout import PAGE_TOKENS, AttentionBatch, Linear, LoraBatch, Pool
+from loraplex.kernels.layout import (
+    PAGE_TOKENS,
+    Activation,
+    Attention,
+    AttentionBatch,
+    Linear,
+    LoraBatch,
+    Norm,
+    Pool,
+)
 
 
 class ReferenceKernels(Kernels):
@@ -28,29 +38,47 @@ class ReferenceKernels(Kernels):
     def add_lora(
         self, y: torch.Tensor, x: torch.Tensor, linear: Linear, batch: LoraBatch, pool: Pool
     ) -> None:
-        for start, length, address in batch.chunks.tolist():
-            rows = batch.rows[start : start + length]
-            table = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
-            for target, out in enumerate(y.split(list(linear.widths), 1), linear.first_target):
-                header = target * layout.HEADER_SIZE
-                block = table[header + layout.FIRST_BLOCK]
-                for _ in range(table[header + layout.NUM_BLOCKS]):
-                    a, b_tiles = _read_matrix(pool, table, block, block + layout.TILES, x.shape[1])
-                    b, end = _read_matrix(pool, table, block, b_tiles, out.shape[1])
-                    scale = float(np.int32(table[block + layout.SCALE]).view(np.float32))
-                    out[rows] += scale * (x[rows] @ a.T) @ b
-                    block = end
+        depth = x.shape[1]
+        for rows, table, header, columns in _slices(linear.widths, linear.first_target, batch):
+            for index in range(table[header + layout.NUM_BLOCKS]):
+                block = (
+                    table[header + layout.FIRST_BLOCK] + index * table[header + layout.BLOCK_SIZE]
+                )
+                form = table[block + layout.RANK], layout.DTYPES[table[block + layout.DTYPE]]
+                b_tiles = block + layout.TILES + -(-depth // pool.tile_width)
+                delta = _read_matrix(pool, table, b_tiles, *form, columns.stop - columns.start)
+                if not table[block + layout.CONSTANT]:
+                    a = _read_matrix(pool, table, block + layout.TILES, *form, depth)
+                    delta = (x[rows] @ a.T) @ delta
+                y[rows, columns] += float(np.int32(table[block + layout.SCALE]).view("f")) * delta
 
-    def add_rms_norm(
-        self, residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
+    def rescale(
+        self,
+        out: torch.Tensor,
+        source: torch.Tensor,
+        widths: tuple[int, ...],
+        first_target: int,
+        batch: LoraBatch,
+        pool: Pool,
+    ) -> None:
+        for rows, table, header, columns in _slices(widths, first_target, batch):
+            if entry := table[header + layout.AFFINE]:
+                width = columns.stop - columns.start
+                gain, shift = _read_matrix(pool, table, entry, 2, torch.float32, width)
+                out[rows, columns] = gain * source[rows, columns] + shift
+
+    def add_norm(
+        self, residual: torch.Tensor, update: torch.Tensor | None, norm: Norm
     ) -> torch.Tensor:
         if update is not None:
             residual += update
-        return _rms_norm(residual, weight, eps)
+        if norm.bias is None:
+            return _rms_norm(residual, norm.weight, norm.eps)
+        return _rms_norm(residual - residual.mean(1, True), norm.weight, norm.eps) + norm.bias
 
-    def silu_mul(self, gate_up: torch.Tensor) -> torch.Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
-        return functional.silu(gate) * up
+    def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        gate, up = x.chunk(2, dim=1) if activation.gated else (x, torch.ones(()))
+        return gate * torch.sigmoid(gate * (activation.linear + activation.cubic * gate**2)) * up
 
     def rotate_and_store(
         self,
@@ -77,8 +105,7 @@ class ReferenceKernels(Kernels):
         queries: torch.Tensor,
         kv: torch.Tensor,
         batch: AttentionBatch,
-        scale: float,
-        window: int | None,
+        form: Attention,
     ) -> torch.Tensor:
         out = torch.empty_like(queries)
         group_size = queries.shape[1] // kv.shape[2]
@@ -86,19 +113,32 @@ class ReferenceKernels(Kernels):
             seen = torch.arange(start + length)
             pages = batch.pages[first_page + seen // PAGE_TOKENS]
             k, v = kv[pages, :, :, seen % PAGE_TOKENS].repeat_interleave(group_size, 2).unbind(1)
-            scores = scale * torch.einsum("qhd,khd->hqk", queries[row : row + length], k)
+            scores = form.scale * torch.einsum("qhd,khd->hqk", queries[row : row + length], k)
+            if form.cap:
+                scores = form.cap * torch.tanh(scores / form.cap)
             distance = seen[start:, None] - seen
-            hidden = (distance < 0) | (distance >= (window or len(seen)))
+            hidden = (distance < 0) | (distance >= (form.window or len(seen)))
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             out[row : row + length] = torch.einsum("hqk,khd->qhd", weights, v)
         return out.flatten(1)
 
 
+def _slices(
+    widths: tuple[int, ...], first_target: int, batch: LoraBatch
+) -> Iterator[tuple[torch.Tensor, Any, int, slice]]:
+    """For each chunk and slice: the rows, their table, the target's header, and the columns."""
+    for start, length, address in batch.chunks.tolist():
+        table = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
+        for part in range(len(widths)):
+            header = (first_target + part) * layout.HEADER_SIZE
+            columns = slice(sum(widths[:part]), sum(widths[: part + 1]))
+            yield batch.rows[start : start + length], table, header, columns
+
+
 def _read_matrix(
-    pool: Pool, table: "ctypes._Pointer[ctypes.c_int64]", block: int, entry: int, width: int
-) -> tuple[torch.Tensor, int]:
-    """Joins the tiles listed from `entry` into [rank, width], and returns the entry after them."""
-    rank, dtype = table[block + layout.RANK], layout.DTYPES[table[block + layout.DTYPE]]
+    pool: Pool, table: Any, entry: int, rank: int, dtype: torch.dtype, width: int
+) -> torch.Tensor:
+    """Joins the tiles listed from `entry` into [rank, width]."""
     tiles = []
     for column in range(0, width, pool.tile_width):
         columns = min(pool.tile_width, width - column)
@@ -107,7 +147,7 @@ def _read_matrix(
         data = pool.pages[page, offset : offset + rank * stride * dtype.itemsize]
         tiles.append(data.view(dtype).view(rank, stride)[:, :columns])
         entry += 1
-    return torch.cat(tiles, dim=1).float(), entry
+    return torch.cat(tiles, dim=1).float()
 
 
 def _rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:

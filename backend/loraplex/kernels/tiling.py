@@ -1,5 +1,6 @@
 """Cuts an adapter's matrices into the tiles and the table that the kernels read."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,19 +8,30 @@ import numpy as np
 import torch
 
 from loraplex.kernels import layout
+from loraplex.kernels.cpu.cutting import cut_tiles
 from loraplex.kernels.layout import PageShape, Pool
+from loraplex.kernels.memory import reserve
 
 # Tiles start on a cache line.
 _TILE_ALIGN = 64
+# The bits that are all set in NaN and infinity, for each of layout.DTYPES.
+_EXPONENTS = (0x7F800000, 0x7F80, 0x7C00)
 
 
 @dataclass(frozen=True)
 class LoraWeights:
-    """One target's delta: y += scale * (x @ a.T) @ b.T"""
+    """One target's delta: y += scale * ((x @ a.T) @ b.T + bias)"""
 
     a: torch.Tensor  # [rank, in_features]
     b: torch.Tensor  # [out_features, rank], of a's dtype
     scale: float
+    bias: torch.Tensor | None = None  # [out_features], of a's dtype
+
+
+class NotFiniteError(ValueError):
+    def __init__(self, target: int) -> None:
+        super().__init__(f"target {target} holds NaN or infinity")
+        self.target = target
 
 
 @dataclass(frozen=True)
@@ -29,7 +41,7 @@ class TiledAdapter:
     pages: torch.Tensor  # [pages, page bytes] uint8
     table: np.ndarray  # as if the pages lay at the start of the pool
     tile_entries: np.ndarray  # which entries of the table are offsets of tiles
-    max_blocks: int
+    num_targets: int
 
     def place(self, pool: Pool, page_ids: Sequence[int]) -> "PlacedAdapter":
         """Overwrites those pages of the pool."""
@@ -39,61 +51,114 @@ class TiledAdapter:
         index, offset = np.divmod(self.table[self.tile_entries], page_bytes)
         table = self.table.copy()
         table[self.tile_entries] = np.array(page_ids, np.int64)[index] * page_bytes + offset
-        return PlacedAdapter(torch.from_numpy(table).to(pool.pages.device), self.max_blocks)
+        return PlacedAdapter(table, self.num_targets, pool.pages.device)
 
 
-@dataclass(frozen=True, eq=False)
 class PlacedAdapter:
-    """An adapter in the pool. A step holds only its table's address, so keep this alive."""
+    """The table of an adapter in the pool. A step holds only its address, so keep this alive."""
 
-    table: torch.Tensor
-    max_blocks: int
+    def __init__(self, table: np.ndarray, num_targets: int, device: torch.device) -> None:
+        self.host_table = table
+        self.headers = table[: num_targets * layout.HEADER_SIZE].reshape(num_targets, -1)
+        self.table = torch.from_numpy(table).to(device)
+        self.max_blocks = int(self.headers[:, layout.NUM_BLOCKS].max())
+
+    @property
+    def placed(self) -> "PlacedAdapter":
+        """So that a bare table can stand in a batch."""
+        return self
+
+
+def mix(terms: Sequence[tuple[PlacedAdapter, float]]) -> PlacedAdapter:
+    """A table whose deltas are the weighted sum of those adapters'. No tile is copied.
+
+    Gains and shifts are the first adapter's, whatever its weight.
+    """
+    first = terms[0][0]
+    headers, pieces, end = first.headers.copy(), [], len(first.host_table)
+    for target, header in enumerate(headers):
+        header[layout.FIRST_BLOCK], header[layout.NUM_BLOCKS] = end, 0
+        for part, weight in terms:
+            start, count, size, _ = part.headers[target].tolist()
+            if count and weight:
+                blocks = part.host_table[start : start + count * size].copy()
+                scales = blocks[layout.SCALE :: size].astype(np.int32).view(np.float32)
+                blocks[layout.SCALE :: size] = (scales * np.float32(weight)).view(np.int32)
+                header[layout.NUM_BLOCKS] += count
+                header[layout.BLOCK_SIZE] = size
+                pieces.append(blocks)
+                end += len(blocks)
+    table = np.concatenate([headers.ravel(), first.host_table[headers.size :], *pieces])
+    return PlacedAdapter(table, len(headers), first.table.device)
 
 
 def tile_adapter(
-    weights: Mapping[int, LoraWeights], num_targets: int, page: PageShape
+    deltas: Mapping[int, LoraWeights],
+    num_targets: int,
+    page: PageShape,
+    affines: Mapping[int, torch.Tensor] | None = None,
 ) -> TiledAdapter:
-    """Lays out the deltas, which are keyed by target. Both A and B become [rank, columns] tiles."""
-    page_bytes, tile_width = page.num_bytes, page.tile_width
-    table = [0] * (num_targets * layout.HEADER_SIZE)
-    tile_entries: list[int] = []
-    tiles: list[torch.Tensor] = []
-    end = max_blocks = 0
-    for target, lora in sorted(weights.items()):
-        blocks = list(
-            zip(lora.a.split(layout.RANK_BLOCK), lora.b.T.split(layout.RANK_BLOCK), strict=True)
-        )
-        max_blocks = max(max_blocks, len(blocks))
-        table[target * layout.HEADER_SIZE + layout.FIRST_BLOCK] = len(table)
-        table[target * layout.HEADER_SIZE + layout.NUM_BLOCKS] = len(blocks)
-        for a, b in blocks:
-            scale_bits = int(np.float32(lora.scale).view(np.int32))
-            table += [len(a), scale_bits, layout.DTYPES.index(a.dtype)]
-            for tile in (*a.split(tile_width, 1), *b.split(tile_width, 1)):
-                size = _round_up(_padded_bytes(tile), _TILE_ALIGN)
-                if end % page_bytes + size > page_bytes:
-                    end = _round_up(end, page_bytes)
-                tile_entries.append(len(table))
-                table.append(end)
-                tiles.append(tile)
-                end += size
+    """Both maps are keyed by target, and hold CPU tensors. An affine is [2, width] in fp32."""
+    cutter = _Cutter(num_targets, page)
+    for target, lora in sorted(deltas.items()):
+        cutter.add_delta(target, lora)
+    for target, affine in (affines or {}).items():
+        cutter.table[target * layout.HEADER_SIZE + layout.AFFINE] = len(cutter.table)
+        cutter.add_tiles(target, affine, 0, 2, transposed=False)
 
-    image = torch.zeros(_round_up(end, page_bytes), dtype=torch.uint8)
-    for tile, entry in zip(tiles, tile_entries, strict=True):
-        rank, width = tile.shape
-        room = image[table[entry] : table[entry] + _padded_bytes(tile)]
-        room.view(tile.dtype).view(rank, -1)[:, :width] = tile
-    return TiledAdapter(
-        image.view(-1, page_bytes),
-        np.array(table, np.int64),
-        np.array(tile_entries, np.int64),
-        max_blocks,
-    )
+    image = reserve(_round_up(cutter.end, page.num_bytes))
+    bad = cut_tiles(image.data_ptr(), np.array(cutter.cuts, np.int64).reshape(-1, 9))
+    if bad >= 0:
+        raise NotFiniteError(bad)
+    table, entries = np.array(cutter.table, np.int64), np.array(cutter.tile_entries, np.int64)
+    return TiledAdapter(image.view(-1, page.num_bytes), table, entries, num_targets)
 
 
-def _padded_bytes(tile: torch.Tensor) -> int:
-    rank, width = tile.shape
-    return rank * _round_up(width, layout.ROW_ALIGN) * tile.dtype.itemsize
+class _Cutter:
+    """Plans the tiles with plain integers. A kernel then copies them all, without the GIL."""
+
+    def __init__(self, num_targets: int, page: PageShape) -> None:
+        self._page_bytes, self._tile_width = page.num_bytes, page.tile_width
+        self.table = [0] * (num_targets * layout.HEADER_SIZE)
+        self.tile_entries: list[int] = []
+        self.cuts: list[int] = []
+        self.end = 0
+
+    def add_delta(self, target: int, lora: LoraWeights) -> None:
+        table, first = self.table, len(self.table)
+        (rank, depth), dtype = lora.a.shape, layout.DTYPES.index(lora.a.dtype)
+        (scale,) = struct.unpack("i", np.float32(lora.scale).tobytes())
+        starts = range(0, rank, layout.RANK_BLOCK)
+        for start in starts:
+            count = min(layout.RANK_BLOCK, rank - start)
+            table += (count, scale, dtype, 0)
+            self.add_tiles(target, lora.a, start, count, transposed=False)
+            self.add_tiles(target, lora.b, start, count, transposed=True)
+        if lora.bias is not None:
+            table += (1, scale, dtype, 1, *[0] * -(-depth // self._tile_width))
+            self.add_tiles(target, lora.bias[None], 0, 1, transposed=False)
+        count, header = len(starts) + (lora.bias is not None), target * layout.HEADER_SIZE
+        table[header : header + layout.AFFINE] = (first, count, (len(table) - first) // count)
+
+    def add_tiles(
+        self, target: int, matrix: torch.Tensor, start: int, count: int, *, transposed: bool
+    ) -> None:
+        """Rows [start, start + count) of the matrix, or of its transpose."""
+        row_step, column_step = matrix.stride()[:: -1 if transposed else 1]
+        width, dtype = matrix.shape[not transposed], matrix.dtype
+        itemsize, exponent = dtype.itemsize, _EXPONENTS[layout.DTYPES.index(dtype)]
+        address = matrix.data_ptr() + start * row_step * itemsize
+        for column in range(0, width, self._tile_width):
+            columns = min(self._tile_width, width - column)
+            size = count * _round_up(columns, layout.ROW_ALIGN) * itemsize
+            if self.end % self._page_bytes + size > self._page_bytes:
+                self.end = _round_up(self.end, self._page_bytes)
+            source = address + column * column_step * itemsize
+            self.cuts += (self.end, source, row_step, column_step, count, columns)
+            self.cuts += (itemsize, exponent, target)
+            self.tile_entries.append(len(self.table))
+            self.table.append(self.end)
+            self.end += _round_up(size, _TILE_ALIGN)
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -1,15 +1,14 @@
 """The commands that talk to a running server."""
 
 import argparse
+import json
 import sys
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
+import loraplex_client
 from loraplex.errors import InvalidArgumentError
 from loraplex.parsing import parse_object
+from loraplex.settings import format_size
 from loraplex_client import Client
 
 
@@ -22,7 +21,7 @@ def generate(args: argparse.Namespace) -> None:
     if sampling.get("n") not in (None, 1):
         raise InvalidArgumentError("this command shows one sample, so n must be 1")
     with Client(args.url, args.name) as client:
-        if args.system or (not args.raw and client.info()["has_chat_template"]):
+        if args.system or (not args.raw and _has_template(client, args.adapter)):
             system = [{"role": "system", "content": args.system}] if args.system else []
             prompt = [*system, {"role": "user", "content": prompt}]
         with client.stream(prompt, args.adapter, **sampling) as stream:
@@ -31,10 +30,28 @@ def generate(args: argparse.Namespace) -> None:
     print()
 
 
+def _has_template(client: Client, adapter: str | None) -> bool:
+    """An adapter may bring one where the base model has none."""
+    try:
+        return bool(client.tokenize([{"role": "user", "content": "?"}], adapter))
+    except loraplex_client.InvalidArgumentError as error:
+        return "no chat template" not in str(error)
+
+
 def list_adapters(args: argparse.Namespace) -> None:
     with Client(args.url, args.name) as client:
         adapters = client.adapters()
-    table = Table("name", "rank", "refused because", box=None)
+    if args.json:
+        print(json.dumps(adapters, indent=2))
+        return
+    rows = [("NAME", "RANK", "SIZE", "TIER", "DIGEST", "")]
     for adapter in adapters:
-        table.add_row(*(Text(str(adapter.get(key, ""))) for key in ("name", "rank", "error")))
-    Console().print(table)
+        notes = [f"refused: {adapter['error']}"] if "error" in adapter else []
+        notes += ["pinned"] * adapter.get("pinned", False) + adapter.get("warnings", [])
+        size = format_size(adapter["size"]) if "size" in adapter else "-"
+        rank, tier, digest = (str(adapter.get(key, "-")) for key in ("rank", "tier", "digest"))
+        rows.append((adapter["name"], rank, size, tier, digest[:12], "; ".join(notes)))
+    widths = [max(len(row[i]) for row in rows) for i in range(5)]
+    for *cells, note in rows:
+        line = "  ".join([*map(str.ljust, cells, widths), note]).rstrip()
+        print("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))

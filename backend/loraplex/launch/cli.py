@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from dataclasses import MISSING, fields, replace
+from dataclasses import MISSING, fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -74,7 +74,14 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--sampling", default="{}", metavar="JSON", help="any other sampling keys")
     _add_server_flags(sub)
 
-    _add_server_flags(command("adapters", ask.list_adapters, "list a running server's adapters"))
+    sub = command("adapters", ask.list_adapters, "list a running server's adapters")
+    sub.add_argument("--json", action="store_true", help="print the server's whole answer")
+    _add_server_flags(sub)
+
+    sub = command("check", _check, "say whether an adapter can be served, with no server")
+    sub.add_argument("adapter", metavar="ADAPTER", help="a folder or a hub id")
+    sub.add_argument("--model", required=True, help="the base model: a hub id or a folder")
+    sub.add_argument("--verify", action="store_true", help="also compare its answers with PEFT's")
     return parser
 
 
@@ -82,7 +89,10 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     for setting in fields(Settings):
         flag = setting.name if setting.default is MISSING else f"--{setting.name.replace('_', '-')}"
         parser.add_argument(
-            flag, metavar=setting.metadata["metavar"], help=setting.metadata["help"]
+            flag,
+            action="append" if setting.default == () else "store",
+            metavar=setting.metadata["metavar"],
+            help=setting.metadata["help"],
         )
     parser.add_argument("--name", default=DEFAULT_MODEL, help="in Triton (default: %(default)s)")
     parser.add_argument(
@@ -101,13 +111,9 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
 def _triton_model(args: argparse.Namespace) -> TritonModel:
     """Paths become absolute, since the repository is read from elsewhere."""
     settings = Settings.from_parameters({s.name: getattr(args, s.name) for s in fields(Settings)})
-    if (model := Path(settings.model).expanduser()).is_dir():
-        settings = replace(settings, model=str(model.absolute()))
-    if settings.adapters:
-        adapters = Path(settings.adapters).expanduser().absolute()
-        if not adapters.is_dir():
-            raise InvalidArgumentError(f"the adapter folder {adapters} does not exist")
-        settings = replace(settings, adapters=str(adapters))
+    settings = settings.anchored(Path.cwd())
+    if settings.adapters and not Path(settings.adapters).is_dir():
+        raise InvalidArgumentError(f"the adapter folder {settings.adapters} does not exist")
     if not args.instances.isdecimal() or int(args.instances) < 1:
         raise InvalidArgumentError(f"--instances must be 1 or more, not {args.instances!r}")
     return TritonModel(settings, args.name, args.device, int(args.instances))
@@ -116,6 +122,12 @@ def _triton_model(args: argparse.Namespace) -> TritonModel:
 def _serve(args: argparse.Namespace) -> None:
     ports = Ports(args.host, args.http_port, args.grpc_port, args.metrics_port)
     serve(_triton_model(args), ports, verbose=args.verbose)
+
+
+def _check(args: argparse.Namespace) -> None:
+    from loraplex.launch.check import check  # which brings torch
+
+    check(args.adapter, args.model, verify=args.verify)
 
 
 def _init(args: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 """Reads a base model's tensors by name, from safetensors files, sharded or not."""
 
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -7,14 +8,18 @@ from safetensors import SafetensorError, safe_open
 
 from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.layout import DTYPES
+from loraplex.models.config import PRODUCTS, ModelConfig, Module
 from loraplex.parsing import read_object
 
 # Old checkpoints carry these buffers, which transformers also works out afresh.
-_DERIVED = (".rotary_emb.inv_freq",)
+_DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    """Its tensors are backed by the files, so copy one to keep it. Safe to read from any thread."""
+
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        self.config = config
         index = folder / "model.safetensors.index.json"
         if (folder / "model.safetensors").exists():
             files = ["model.safetensors"]
@@ -35,17 +40,36 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the embedding, the first of the large matrices."""
-        name = max(self._files, key=lambda name: "embed" in name)
-        with _open(self._files[name]) as tensors:
-            dtype = tensors.get_slice(name)[:1].dtype
-        return dtype if dtype in DTYPES else torch.float32
+        stored = self.weight(self.config.projections[0]).dtype
+        return stored if stored in DTYPES else torch.float32
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
+    @cached_property
+    def is_tied(self) -> bool:
+        """If a tied model's files hold two different matrices, transformers unties them."""
+        config = self.config
+        return config.tied_head and torch.equal(*map(self.weight, (config.embedding, config.head)))
+
+    def weight(self, module: Module) -> torch.Tensor:
+        """[out, in] for a projection, [vocabulary, hidden] for the embedding and the head."""
+        config, name = self.config, f"{module.name}.weight"
+        if module.is_norm:
+            return self.read(name, module.in_features)
+        if module.role not in PRODUCTS:
+            if config.tied_head and self._stored_name(name) not in self._files:
+                other = config.embedding if module is config.head else config.head
+                name = f"{other.name}.weight"
+            return self.read(name, config.vocab_size, config.hidden_size)
+        if config.names.transposed:
+            return self.read(name, module.in_features, module.out_features).T
+        return self.read(name, module.out_features, module.in_features)
+
+    def bias(self, module: Module) -> torch.Tensor | None:
+        if not self.config.has_bias(module):
+            return None
+        return self.read(f"{module.name}.bias", module.out_features)
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        """The tensor is backed by the file, so copy it to keep it."""
+        name = self._stored_name(name)
         if name not in self._files:
             raise InvalidArgumentError(f"the model's weights lack {name}")
         # Opened each time, so that pages already copied do not stay mapped.
@@ -67,6 +91,10 @@ class Checkpoint:
                 f"the model's weights hold {len(self._unread)} tensors that its architecture "
                 f"does not use, such as {min(self._unread)}"
             )
+
+    def _stored_name(self, name: str) -> str:
+        bare = name.removeprefix(self.config.names.prefix)
+        return bare if name not in self._files and bare in self._files else name
 
 
 def _open(path: Path) -> safe_open:

@@ -1,52 +1,99 @@
 """What the decoder needs to know of a model, whatever its family."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-# The decoder's four matrix products in a layer, and the projections that each one joins.
-PRODUCTS = {
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "out": ("self_attn.o_proj",),
-    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    "down": ("mlp.down_proj",),
-}
+from loraplex.errors import InvalidArgumentError
+from loraplex.kernels.layout import MAX_GROUP_SIZE, MAX_HEAD_DIM, SILU, Activation, Attention
 
-
-class Projection(NamedTuple):
-    """A linear module of the checkpoint, which an adapter may target."""
-
-    name: str
-    layer: int
-    product: str
-    in_features: int
-    out_features: int
-    target: int  # its place in an adapter's table
+# The decoder's four matrix products in a layer.
+PRODUCTS = ("qkv", "out", "gate_up", "down")
 
 
 @dataclass(frozen=True)
+class Names:
+    """What the checkpoint calls the modules that fill each of the decoder's roles.
+
+    A product of several slices has one module for each, or one fused module for all.
+    """
+
+    prefix: str  # of all but the head. Some checkpoints leave it out
+    layer: str
+    in_layer: Mapping[str, tuple[str, ...]]
+    embedding: str
+    final_norm: str
+    default_targets: tuple[str, ...]  # PEFT's, where a config has no target_modules
+    positions: str | None = None  # a learned position embedding
+    transposed: bool = False  # a layer's matrices are stored as [in, out], as Conv1D has them
+
+
+class Module(NamedTuple):
+    """A module of the checkpoint, which an adapter may change."""
+
+    name: str
+    layer: int | None
+    role: str
+    in_features: int  # the length of a norm's weight
+    widths: tuple[int, ...]  # of the slices of its output
+    target: int  # its first slice's place in an adapter's table
+
+    @property
+    def out_features(self) -> int:
+        return sum(self.widths)
+
+    @property
+    def is_norm(self) -> bool:
+        return self.role.endswith("norm")
+
+
+@dataclass(frozen=True, eq=False)
 class Rope:
-    inverse_frequencies: tuple[float, ...]
-    magnitude: float  # of the cosines and sines. YaRN raises it
+    inverse_frequencies: tuple[float, ...]  # all zero for a model without RoPE
+    magnitude: float = 1.0  # of the cosines and sines. YaRN raises it
+
+
+class LayerForm(NamedTuple):
+    attention: Attention
+    rope: Rope
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     family: str
+    names: Names
     vocab_size: int
     hidden_size: int
     intermediate_size: int
-    num_layers: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    layers: tuple[LayerForm, ...]
     context_length: int
     norm_eps: float
-    rope: Rope
     tied_head: bool
-    windows: tuple[int | None, ...]  # each layer's sliding window
     biased: frozenset[str] = frozenset()  # the PRODUCTS that have a bias
-    qk_norm: bool = False
+    activation: Activation = SILU
+    layer_norm: bool = False  # rather than RMS norm
+    norm_offset: float = 0.0  # added to every norm's stored weight
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.head_dim > MAX_HEAD_DIM or self.head_dim % 2:
+            raise InvalidArgumentError(
+                f"the model's head_dim is {self.head_dim}: it must be even, up to {MAX_HEAD_DIM}"
+            )
+        if self.num_heads % self.num_kv_heads or self.group_size > MAX_GROUP_SIZE:
+            raise InvalidArgumentError(
+                f"the model's num_attention_heads ({self.num_heads}) must be 1 to "
+                f"{MAX_GROUP_SIZE} times its num_key_value_heads ({self.num_kv_heads})"
+            )
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
 
     @property
     def group_size(self) -> int:
@@ -54,21 +101,50 @@ class ModelConfig:
 
     @property
     def num_targets(self) -> int:
-        return self.num_layers * sum(map(len, PRODUCTS.values()))
+        return self.head.target + 1
 
-    def projections(self) -> Iterator[Projection]:
-        hidden, inner = self.hidden_size, self.intermediate_size
+    @property
+    def embedding(self) -> Module:
+        return self.modules[-2]
+
+    @property
+    def head(self) -> Module:
+        return self.modules[-1]
+
+    def has_bias(self, module: Module) -> bool:
+        return self.layer_norm if module.is_norm else module.role in self.biased
+
+    @cached_property
+    def projections(self) -> tuple[Module, ...]:
+        return tuple(module for module in self.modules if module.role in PRODUCTS)
+
+    @cached_property
+    def modules(self) -> tuple[Module, ...]:
+        """Layer by layer, then the final norm, the embedding and the head."""
+        names, hidden, inner = self.names, self.hidden_size, self.intermediate_size
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        shapes = {
+        shapes: dict[str, tuple[int, tuple[int, ...]]] = {
             "qkv": (hidden, (queries, keys, keys)),
+            "qk_norm": (self.head_dim, (queries, keys)),
             "out": (queries, (hidden,)),
-            "gate_up": (hidden, (inner, inner)),
+            "gate_up": (hidden, (inner,) * (1 + self.activation.gated)),
             "down": (inner, (hidden,)),
+            "embedding": (self.vocab_size, (hidden,)),
+            "head": (hidden, (self.vocab_size,)),
         }
-        target = 0
+        modules: list[Module] = []
+
+        def add(layer: int | None, role: str, paths: list[str]) -> None:
+            in_features, widths = shapes.get(role, (hidden, (hidden,)))
+            shares = [widths] if len(paths) == 1 else [(width,) for width in widths]
+            for path, share in zip(paths, shares, strict=True):
+                target = modules[-1].target + len(modules[-1].widths) if modules else 0
+                modules.append(Module(path, layer, role, in_features, share, target))
+
         for layer in range(self.num_layers):
-            for product, (in_features, widths) in shapes.items():
-                for module, width in zip(PRODUCTS[product], widths, strict=True):
-                    name = f"model.layers.{layer}.{module}"
-                    yield Projection(name, layer, product, in_features, width, target)
-                    target += 1
+            for role, paths in names.in_layer.items():
+                add(layer, role, [f"{names.prefix}{names.layer}.{layer}.{path}" for path in paths])
+        add(None, "final_norm", [names.prefix + names.final_norm])
+        add(None, "embedding", [names.prefix + names.embedding])
+        add(None, "head", ["lm_head"])
+        return tuple(modules)

@@ -1,12 +1,22 @@
 """The one decoder that every family runs on."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+
 import torch
 
-from loraplex.kernels.batching import Batch
+from loraplex.kernels.batching import Batch, build_lora_batch
 from loraplex.kernels.interface import Kernels
-from loraplex.kernels.layout import Linear, Pool
+from loraplex.kernels.layout import Linear, Norm, Pool
+from loraplex.models.adaptation import DeviceAdapter, Feature, TableEdit
 from loraplex.models.config import ModelConfig
 from loraplex.models.weights import Weights
+
+
+def features_of(batch: Batch[DeviceAdapter]) -> Feature:
+    return Feature(reduce(or_, {adapter.features for adapter in batch.groups}, 0))
 
 
 class Decoder:
@@ -14,31 +24,126 @@ class Decoder:
         self.config = config
         self.weights = weights
         self.kernels = kernels
-        self._frequencies = torch.tensor(config.rope.inverse_frequencies, device=kernels.device)
+        self._frequencies = {
+            layer.rope: torch.tensor(layer.rope.inverse_frequencies, device=kernels.device)
+            for layer in config.layers
+        }
+        ones = torch.ones(config.hidden_size, device=kernels.device)
+        self._unit_norm = Norm(ones, 0 * ones if config.layer_norm else None, config.norm_eps)
 
-    def forward(self, batch: Batch, pool: Pool) -> torch.Tensor:
-        """Writes the step's keys and values into the pool. Returns [tokens, hidden], normed."""
+    def embed(self, batch: Batch[DeviceAdapter]) -> torch.Tensor:
+        """[tokens, hidden]"""
+        token_ids, config = batch.token_ids, self.config
+        edited = [(a.embedding, rows) for a, rows in batch.groups.items() if a.embedding]
+        # An adapter's added tokens are past the base's table. Their rows are replaced below.
+        known = token_ids.clamp_max(config.vocab_size - 1) if edited else token_ids
+        x = self.kernels.embed(self.weights.embedding, known)
+        for edit, rows in edited:
+            index = torch.tensor(rows, device=x.device)
+            x[index] = self._edit_embedding(edit, x[index], token_ids[index])
+        if config.embedding_scale != 1:
+            x *= config.embedding_scale
+        if self.weights.positions is not None:
+            x += self.kernels.embed(self.weights.positions, batch.attention.positions)
+        return x
+
+    def forward(
+        self, residual: torch.Tensor, batch: Batch[DeviceAdapter], pool: Pool
+    ) -> torch.Tensor:
+        """From the embeddings, which it overwrites, to the normed [tokens, hidden].
+
+        Writes the step's keys and values into the pool, and never waits for the device.
+        """
         config, kernels, eps = self.config, self.kernels, self.config.norm_eps
+        features = features_of(batch)
+        lora, rescaled, own_norms, own_qk_norms = (
+            batch.lora if feature in features else None
+            for feature in (Feature.PROJECTIONS, Feature.RESCALED, Feature.NORMS, Feature.QK_NORMS)
+        )
 
         def project(x: torch.Tensor, linear: Linear) -> torch.Tensor:
             y = kernels.matmul(x, linear)
-            if batch.lora is not None:
-                kernels.add_lora(y, x, linear, batch.lora, pool)
+            if lora:
+                kernels.add_lora(y, x, linear, lora, pool)
+            if rescaled:
+                kernels.rescale(y, y, linear.widths, linear.first_target, rescaled, pool)
             return y
 
-        angles = batch.attention.positions[:, None] * self._frequencies
-        rope = torch.cat([angles.cos(), angles.sin()], dim=1) * config.rope.magnitude
-        residual = kernels.embed(self.weights.embedding, batch.token_ids)  # [tokens, hidden]
-        update = None  # a block's output, which the next norm adds to the residual
-        for layer, kv, window in zip(self.weights.layers, pool.kv, config.windows, strict=True):
-            x = kernels.add_rms_norm(residual, update, layer.attention_norm, eps)
-            qkv = project(x, layer.qkv)
-            queries = kernels.rotate_and_store(qkv, rope, layer.qk_norm, eps, kv, batch.attention)
-            x = kernels.attention(queries, kv, batch.attention, config.head_dim**-0.5, window)
-            x = kernels.add_rms_norm(residual, project(x, layer.out), layer.mlp_norm, eps)
-            update = project(kernels.silu_mul(project(x, layer.gate_up)), layer.down)
-        return kernels.add_rms_norm(residual, update, self.weights.final_norm, eps)
+        def normalise(x: torch.Tensor, update: torch.Tensor | None, norm: Norm) -> torch.Tensor:
+            y = kernels.add_norm(x, update, norm)
+            if own_norms:
+                unit = kernels.add_norm(x, None, self._unit_norm)
+                kernels.rescale(y, unit, (config.hidden_size,), norm.target, own_norms, pool)
+            return y
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """[rows, vocabulary] in fp32."""
-        return self.kernels.matmul(hidden, self.weights.head).float()
+        def finish(update: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+            return update if norm is None else normalise(update, None, norm)
+
+        ropes = {}
+        for rope, frequencies in self._frequencies.items():
+            angles = batch.attention.positions[:, None] * frequencies
+            ropes[rope] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude
+        update = None  # a block's output, which the next norm adds to the residual
+        for layer, form, kv in zip(self.weights.layers, config.layers, pool.kv, strict=True):
+            qkv = project(normalise(residual, update, layer.attention_norm), layer.qkv)
+            qk_norm = layer.qk_norm.weight if layer.qk_norm else None
+            if own_qk_norms and layer.qk_norm:
+                # The adapters' own weights cannot be applied inside the RoPE kernel.
+                widths, unit = layer.qkv.widths[:2], self._norm_heads(qkv, layer.qk_norm)
+                kernels.rescale(qkv, unit, widths, layer.qk_norm.target, own_qk_norms, pool)
+                qk_norm = None
+            x = kernels.rotate_and_store(qkv, ropes[form.rope], qk_norm, eps, kv, batch.attention)
+            x = kernels.attention(x, kv, batch.attention, form.attention)
+            update = finish(project(x, layer.out), layer.after_attention_norm)
+            x = project(normalise(residual, update, layer.mlp_norm), layer.gate_up)
+            x = project(kernels.activate(x, config.activation), layer.down)
+            update = finish(x, layer.after_mlp_norm)
+        return normalise(residual, update, self.weights.final_norm)
+
+    def logits(
+        self, hidden: torch.Tensor, adapters: Sequence[DeviceAdapter | None], pool: Pool
+    ) -> torch.Tensor:
+        """[rows, vocabulary] in fp32. The rows' adapters must all have the same head matrix."""
+        kernels, head, first = self.kernels, self.weights.head, adapters[0]
+        if first and first.head and first.head.weight is not None:
+            head = replace(head, weight=first.head.weight, widths=(first.vocab_size,))
+        logits = kernels.matmul(hidden, head)
+
+        groups: dict[DeviceAdapter, list[int]] = {}
+        for row, adapter in enumerate(adapters):
+            if adapter and (adapter.head or Feature.HEAD in adapter.features):
+                groups.setdefault(adapter, []).append(row)
+        for adapter, rows in groups.items():
+            if (edit := adapter.head) and edit.rows is not None:
+                index = torch.tensor(rows, device=hidden.device)
+                logits[index[:, None], edit.token_ids] = hidden[index] @ edit.rows.T
+        if any(Feature.HEAD in adapter.features for adapter in groups):
+            lora = build_lora_batch(groups, kernels)
+            kernels.add_lora(logits, hidden, head, lora, pool)
+            kernels.rescale(logits, logits, head.widths, head.first_target, lora, pool)
+
+        logits, cap = logits.float(), self.config.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def _edit_embedding(
+        self, edit: TableEdit, x: torch.Tensor, token_ids: torch.Tensor
+    ) -> torch.Tensor:
+        if edit.weight is not None:
+            x = self.kernels.embed(edit.weight, token_ids)
+        if edit.token_ids is not None and edit.rows is not None:
+            at = torch.searchsorted(edit.token_ids, token_ids).clamp_max(len(edit.rows) - 1)
+            x = torch.where((edit.token_ids[at] == token_ids)[:, None], edit.rows[at], x)
+        for a, b, scale, gain in edit.deltas:
+            x = x + scale * (a[token_ids].float() @ b)
+            x = x if gain is None else x * gain
+        return x.to(self.kernels.dtype)
+
+    def _norm_heads(self, qkv: torch.Tensor, norm: Norm) -> torch.Tensor:
+        """Norms q's and k's heads in place by the base's weights. Returns them before weighting."""
+        config = self.config
+        heads = qkv.unflatten(1, (-1, config.head_dim))
+        unit = torch.rms_norm(heads.float(), (config.head_dim,), eps=norm.eps)
+        queries, keys = slice(config.num_heads), slice(config.num_heads, -config.num_kv_heads)
+        heads[:, queries] = unit[:, queries] * norm.weight[0]
+        heads[:, keys] = unit[:, keys] * norm.weight[1]
+        return unit.to(qkv.dtype).flatten(1)

@@ -1,12 +1,12 @@
-"""Finds a model's folder, fetching it from the hub if need be."""
+"""Finds a model's folder, fetching it from the hub if need be. Imports no torch."""
 
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
-from loraplex.errors import InvalidArgumentError, LoraplexError, NotFoundError
-from loraplex.models.families import check_supported
+from loraplex.errors import InvalidArgumentError, NotFoundError
+from loraplex.models.families import check_family
 from loraplex.parsing import read_object
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
@@ -15,21 +15,26 @@ _WEIGHTS = ["model*.safetensors"]
 _COPIES = ["original/*", "onnx/*", "openvino/*", "runs/*"]
 
 
-def locate_model(model: str) -> Path:
-    """A model that cannot be served is refused before its weights are fetched."""
+def locate_model(model: str, *, weights: bool = True) -> Path:
     folder = Path(model).expanduser()
-    if folder.is_dir():
-        _check_config(folder)
-        return folder
+    is_local = folder.is_dir()
+    if not is_local:
+        folder = _download(model, _SMALL_FILES)
+    if not (folder / "config.json").exists():
+        is_adapter = (folder / "adapter_config.json").exists()
+        hint = ". It holds an adapter: name its base model instead" if is_adapter else ""
+        raise InvalidArgumentError(f"{model} has no config.json{hint}")
+    check_family(read_object(folder / "config.json"))
+    return _download(model, _WEIGHTS) if weights and not is_local else folder
+
+
+def _download(model: str, patterns: list[str]) -> Path:
     try:
-        _check_config(Path(huggingface_hub.hf_hub_download(model, "config.json")).parent)
         return Path(
             huggingface_hub.snapshot_download(
-                model, allow_patterns=_SMALL_FILES + _WEIGHTS, ignore_patterns=_COPIES
+                model, allow_patterns=patterns, ignore_patterns=_COPIES
             )
         )
-    except LoraplexError:
-        raise
     except HFValidationError:
         raise NotFoundError(f"the model {model!r} is neither a folder nor a hub id") from None
     except RepositoryNotFoundError:
@@ -42,11 +47,3 @@ def locate_model(model: str) -> Path:
         raise NotFoundError(
             f"the model {model!r} is not a folder, and could not be downloaded: {reason}"
         ) from error
-
-
-def _check_config(folder: Path) -> None:
-    if not (folder / "config.json").exists():
-        is_adapter = (folder / "adapter_config.json").exists()
-        hint = ". It holds an adapter: name its base model instead" if is_adapter else ""
-        raise InvalidArgumentError(f"{folder} has no config.json{hint}")
-    check_supported(read_object(folder / "config.json"))

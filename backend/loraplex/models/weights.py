@@ -4,86 +4,74 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import torch
 
 from loraplex.kernels.interface import Kernels
-from loraplex.kernels.layout import Linear
+from loraplex.kernels.layout import Linear, Norm
 from loraplex.models.checkpoint import Checkpoint
-from loraplex.models.config import ModelConfig, Projection
+from loraplex.models.config import Module
 
 log = logging.getLogger(__name__)
-
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: torch.Tensor
-    mlp_norm: torch.Tensor
-    qk_norm: torch.Tensor | None
+    attention_norm: Norm
     qkv: Linear
     out: Linear
+    mlp_norm: Norm
     gate_up: Linear
     down: Linear
+    qk_norm: Norm | None = None  # its weight is [2, head_dim]
+    after_attention_norm: Norm | None = None
+    after_mlp_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
 class Weights:
     embedding: torch.Tensor
+    positions: torch.Tensor | None
     layers: tuple[Layer, ...]
-    final_norm: torch.Tensor
+    final_norm: Norm
     head: Linear
 
 
-def load_weights(
-    checkpoint: Checkpoint, config: ModelConfig, kernels: Kernels, rounding: torch.dtype | None
-) -> Weights:
+def load_weights(checkpoint: Checkpoint, kernels: Kernels, rounding: torch.dtype | None) -> Weights:
     """Uses every tensor of the checkpoint, or raises. Matrices are first cast to `rounding`."""
-    hidden, vocab = config.hidden_size, config.vocab_size
+    config, device = checkpoint.config, kernels.device
 
     def pack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        joined = torch.cat([part.to(kernels.device) for part in parts])
-        return kernels.pack(joined.to(rounding or joined.dtype))
+        joined = parts[0] if len(parts) == 1 else torch.cat([part.to(device) for part in parts])
+        return kernels.pack_base(joined.to(rounding or joined.dtype))
 
-    def vector(name: str, size: int) -> torch.Tensor:
-        return checkpoint.read(name, size).to(kernels.device, kernels.dtype, copy=True)
+    def biases(parts: Sequence[Module], dtype: torch.dtype) -> torch.Tensor | None:
+        found = [bias for part in parts if (bias := checkpoint.bias(part)) is not None]
+        return torch.cat(found).to(device, dtype) if found else None
 
-    def linear(parts: list[Projection]) -> Linear:
-        first, bias = parts[0], None
-        matrices = [
-            checkpoint.read(f"{p.name}.weight", p.out_features, p.in_features) for p in parts
-        ]
-        if first.product in config.biased:
-            bias = torch.cat([vector(f"{p.name}.bias", p.out_features) for p in parts])
-        widths = tuple(part.out_features for part in parts)
-        return Linear(pack(matrices), bias, first.in_features, widths, first.target)
+    def build(parts: Sequence[Module]) -> Any:
+        first, tensors = parts[0], [checkpoint.weight(part) for part in parts]
+        if first.is_norm:
+            weight = torch.stack(tensors).squeeze(0).to(device).float() + config.norm_offset
+            return Norm(weight, biases(parts, torch.float32), config.norm_eps, first.target)
+        widths = tuple(width for part in parts for width in part.widths)
+        bias = biases(parts, kernels.dtype)
+        return Linear(pack(tensors), bias, first.in_features, widths, first.target)
 
+    *inner, final, embedding, head = config.modules
     layers = []
-    for index, projections in groupby(config.projections(), lambda p: p.layer):
-        prefix, qk_norm = f"model.layers.{index}", None
-        if config.qk_norm:
-            norms = [vector(f"{prefix}.self_attn.{x}_norm.weight", config.head_dim) for x in "qk"]
-            qk_norm = torch.stack(norms)
-        products = groupby(projections, lambda p: p.product)
-        layers.append(
-            Layer(
-                vector(f"{prefix}.input_layernorm.weight", hidden),
-                vector(f"{prefix}.post_attention_layernorm.weight", hidden),
-                qk_norm,
-                **{product: linear(list(parts)) for product, parts in products},
-            )
-        )
-        log.info("loading weights: layer %d of %d", index + 1, config.num_layers)
+    for _, modules in groupby(inner, lambda module: module.layer):
+        roles = groupby(modules, lambda module: module.role)
+        layers.append(Layer(**{role: build(list(parts)) for role, parts in roles}))
+        log.info("loading weights: layer %d of %d", len(layers), config.num_layers)
 
-    # A tied model may hold the matrix under either name. If it holds two that differ,
-    # transformers leaves them untied.
-    names = [n for n in (EMBEDDING, HEAD) if n in checkpoint or not config.tied_head] or [EMBEDDING]
-    tables = [checkpoint.read(name, vocab, hidden) for name in names]
-    embedding = head = pack(tables[:1])
-    if len(tables) == 2 and not (config.tied_head and torch.equal(*tables)):
-        head = pack(tables[1:])
-    final_norm = vector("model.norm.weight", hidden)
+    head_linear = build([head])
+    table = head_linear.weight if checkpoint.is_tied else pack([checkpoint.weight(embedding)])
+    positions = None
+    if config.names.positions:
+        name = f"{config.names.prefix}{config.names.positions}.weight"
+        positions = pack([checkpoint.read(name, config.context_length, config.hidden_size)])
+    weights = Weights(table, positions, tuple(layers), build([final]), head_linear)
     checkpoint.require_all_read()
-    head_linear = Linear(head, None, hidden, (vocab,), config.num_targets)
-    return Weights(embedding, tuple(layers), final_norm, head_linear)
+    return weights

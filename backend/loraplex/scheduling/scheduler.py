@@ -12,10 +12,10 @@ class Sequence:
     """Its owner appends to `token_ids`. The other fields are the scheduler's."""
 
     token_ids: list[int]
-    adapter: AdapterNeed | None = None
+    adapters: tuple[AdapterNeed, ...] = ()  # several for a mix
     num_computed: int = 0  # tokens whose KV is in `pages`, once the last plan has run
     pages: list[int] = field(default_factory=list)
-    adapter_pages: tuple[int, ...] = ()
+    adapter_pages: tuple[tuple[int, ...], ...] = ()
 
     @property
     def num_pending(self) -> int:
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     start: int
     end: int
     pages: tuple[int, ...]
-    adapter_pages: tuple[int, ...]
+    adapter_pages: tuple[tuple[int, ...], ...]
 
 
 class Plan(NamedTuple):
@@ -90,10 +90,11 @@ class Scheduler:
         for sequence in list(self.running):
             if not (short := self._pages_short(sequence)):
                 continue
-            while sequence in self.running and not self.pages.has_room(short):
+            while sequence in self.running:
+                if self.pages.has_room(short, last_resort=len(self.running) == 1):
+                    sequence.pages += self.pages.take(short)
+                    break
                 self._preempt(next(reversed(self.running)))
-            if sequence in self.running:
-                sequence.pages += self.pages.take(short)
         return self.num_preemptions > before
 
     def _admit(self) -> Sequence | None:
@@ -102,10 +103,9 @@ class Scheduler:
         if sequence is None:
             return None
         short = self._pages_short(sequence)
-        if not self.pages.has_room(short, sequence.adapter):
+        if not self.pages.has_room(short, sequence.adapters, last_resort=not self.running):
             return None
-        if sequence.adapter:
-            sequence.adapter_pages = self.pages.hold(sequence.adapter)
+        sequence.adapter_pages = self.pages.hold(sequence.adapters)
         sequence.pages = self.pages.take(short)
         del self.waiting[sequence]
         self.running[sequence] = None
@@ -120,6 +120,5 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         del self.running[sequence]
         self.pages.give_back(sequence.pages)
-        if sequence.adapter:
-            self.pages.release(sequence.adapter)
+        self.pages.release(sequence.adapters)
         sequence.pages, sequence.adapter_pages, sequence.num_computed = [], (), 0

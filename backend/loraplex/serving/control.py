@@ -6,7 +6,7 @@ from typing import Any
 from loraplex.engine import Engine, Request
 from loraplex.errors import InvalidArgumentError, shown
 
-_KEYS = {"adapters": (), "info": (), "tokenize": ("text", "messages", "tools")}
+_KEYS = {"adapters": (), "info": (), "tokenize": ("text", "messages", "tools", "adapter_id")}
 
 
 def answer_control(engine: Engine, instance: str, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,5 +26,8 @@ def answer_control(engine: Engine, instance: str, fields: Mapping[str, Any]) -> 
         "messages",
     }:
         raise InvalidArgumentError("control's op 'tokenize' needs text, as a string, or messages")
-    token_ids = engine.tokenize(Request(**arguments))
+    adapter = arguments.pop("adapter_id", None)
+    if not isinstance(adapter, str | None):
+        raise InvalidArgumentError(f"adapter_id must be a string, not {shown(adapter)}")
+    token_ids = engine.tokenize(Request(adapter=adapter, **arguments))
     return {"token_ids": token_ids, "count": len(token_ids)}

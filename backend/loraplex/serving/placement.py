@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from loraplex.errors import InvalidArgumentError
 from loraplex.paths import to_path
@@ -31,14 +31,8 @@ def read_placement(args: Mapping[str, str]) -> Placement:
         for name, entry in config.get("parameters", {}).items()
         if not name.isupper()  # such as EXECUTION_ENV_PATH: the Python backend's own
     }
-    settings = Settings.from_parameters(parameters)
-
     # Paths are relative to config.pbtxt, so that it does not matter where Triton was started.
-    home = to_path(args["model_repository"])
-    if settings.adapters:
-        settings = replace(settings, adapters=str(home / to_path(settings.adapters).expanduser()))
-    if (home / to_path(settings.model)).is_dir():
-        settings = replace(settings, model=str(home / to_path(settings.model)))
+    settings = Settings.from_parameters(parameters).anchored(to_path(args["model_repository"]))
 
     # A CPU instance reports device 0, so the kind decides.
     kind, number = args["model_instance_kind"], int(args["model_instance_device_id"])

@@ -82,6 +82,14 @@ def _add_page(
 
 
 @routine
+def _cap(scores: Pointer, length: int, cap: float) -> None:
+    """cap * tanh(score / cap)"""
+    for i in range(0, length, LANES):
+        grown = exp(load(scores + i, LANES) * splat(2 / cap))
+        store(scores + i, (grown - splat(1.0)) / (grown + splat(1.0)) * splat(cap), LANES)
+
+
+@routine
 def _soften(scores: Pointer, length: int, low: int, high: int, peak: float) -> tuple[float, float]:
     """Turns scores[low:high] into exp(score - new peak), and the rest of `length` into zeros.
 
@@ -119,6 +127,7 @@ def _attend(
     pages: Array,
     scale: float,
     window: int,
+    cap: float,
 ) -> None:
     num_kv_heads, dim = kv.shape[2], kv.shape[4]
     tile, head = divmod(task, num_kv_heads)
@@ -150,6 +159,8 @@ def _attend(
             ahead = page_ids[min(first_page + i + 1, last_page)] * page_stride
             _score_page(scores + i * PAGE_TOKENS, q, keys + at, keys + ahead, num_rows, dim)
         for row in range(num_rows):
+            if cap:
+                _cap(scores + row * _BLOCK_TOKENS, num_pages * PAGE_TOKENS, cap)
             high = position + row // group + 1 - block
             peak, total = _soften(
                 scores + row * _BLOCK_TOKENS,
@@ -185,6 +196,7 @@ def attention(
     pages: Array,
     scale: float,
     window: int,
+    cap: float,
 ) -> None:
-    """See Kernels.attention. No window is one longer than any sequence."""
-    _attend(threads, len(tiles) * kv.shape[2], (out, queries, kv, tiles, pages, scale, window))
+    """See Kernels.attention. No window is one longer than any sequence, and no cap is 0."""
+    _attend(threads, len(tiles) * kv.shape[2], (out, queries, kv, tiles, pages, scale, window, cap))

@@ -5,10 +5,19 @@ import torch
 
 from loraplex.kernels.cpu import attention, lora, matmul, rowwise
 from loraplex.kernels.interface import Kernels
-from loraplex.kernels.layout import DTYPES, AttentionBatch, Linear, LoraBatch, Pool
+from loraplex.kernels.layout import (
+    DTYPES,
+    Activation,
+    Attention,
+    AttentionBatch,
+    Linear,
+    LoraBatch,
+    Norm,
+    Pool,
+)
 from loraplex.kernels.memory import Arena
 
-_ABSENT = np.empty((0, 0), np.float32)
+_ABSENT, _NO_BIAS = np.empty((0, 0), np.float32), np.empty(0, np.float32)
 _NO_WINDOW = 1 << 40
 
 
@@ -24,6 +33,9 @@ class CpuKernels(Kernels):
         return stored if stored in DTYPES else torch.float32
 
     def pack(self, weight: torch.Tensor) -> torch.Tensor:
+        return matmul.pack(weight.to(self.storage_dtype(weight.dtype))).contiguous()
+
+    def pack_base(self, weight: torch.Tensor) -> torch.Tensor:
         return self._arena.copy(matmul.pack(weight.to(self.storage_dtype(weight.dtype))))
 
     def embed(self, packed: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
@@ -47,29 +59,33 @@ class CpuKernels(Kernels):
     def add_lora(
         self, y: torch.Tensor, x: torch.Tensor, linear: Linear, batch: LoraBatch, pool: Pool
     ) -> None:
-        lora.add_lora(
-            self.threads,
-            y.numpy(),
-            x.numpy(),
-            np.array(linear.widths),
-            linear.first_target,
-            batch.rows.numpy(),
-            batch.chunks.numpy(),
-            pool.pages.data_ptr(),
-            pool.tile_width,
-        )
+        tables = _tables(linear.widths, linear.first_target, batch, pool)
+        lora.add_lora(self.threads, y.numpy(), x.numpy(), *tables)
 
-    def add_rms_norm(
-        self, residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
+    def rescale(
+        self,
+        out: torch.Tensor,
+        source: torch.Tensor,
+        widths: tuple[int, ...],
+        first_target: int,
+        batch: LoraBatch,
+        pool: Pool,
+    ) -> None:
+        tables = _tables(widths, first_target, batch, pool)
+        lora.rescale(self.threads, out.numpy(), source.numpy(), *tables)
+
+    def add_norm(
+        self, residual: torch.Tensor, update: torch.Tensor | None, norm: Norm
     ) -> torch.Tensor:
         out = np.empty(residual.shape, np.float32)
         extra = _ABSENT if update is None else update.numpy()
-        rowwise.add_rms_norm(self.threads, out, residual.numpy(), extra, weight.numpy(), eps)
+        weight, bias = norm.weight.numpy(), _NO_BIAS if norm.bias is None else norm.bias.numpy()
+        rowwise.add_norm(self.threads, out, residual.numpy(), extra, weight, bias, norm.eps)
         return torch.from_numpy(out)
 
-    def silu_mul(self, gate_up: torch.Tensor) -> torch.Tensor:
-        out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-        rowwise.silu_mul(self.threads, out, gate_up.numpy())
+    def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        out = np.empty((x.shape[0], x.shape[1] // (1 + activation.gated)), np.float32)
+        rowwise.activate(self.threads, out, x.numpy(), activation.linear, activation.cubic)
         return torch.from_numpy(out)
 
     def rotate_and_store(
@@ -100,8 +116,7 @@ class CpuKernels(Kernels):
         queries: torch.Tensor,
         kv: torch.Tensor,
         batch: AttentionBatch,
-        scale: float,
-        window: int | None,
+        form: Attention,
     ) -> torch.Tensor:
         num_tokens, num_heads, dim = queries.shape
         out = np.empty((num_tokens, num_heads * dim), np.float32)
@@ -112,7 +127,15 @@ class CpuKernels(Kernels):
             kv.numpy(),
             batch.tiles.numpy(),
             batch.pages.numpy(),
-            scale,
-            window or _NO_WINDOW,
+            float(form.scale),
+            form.window or _NO_WINDOW,
+            float(form.cap or 0),
         )
         return torch.from_numpy(out)
+
+
+def _tables(
+    widths: tuple[int, ...], first_target: int, batch: LoraBatch, pool: Pool
+) -> tuple[object, ...]:
+    rows, chunks = batch.rows.numpy(), batch.chunks.numpy()
+    return (np.array(widths), first_target, rows, chunks, pool.pages.data_ptr(), pool.tile_width)

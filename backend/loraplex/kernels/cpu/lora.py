@@ -6,12 +6,17 @@ from loraplex.kernels.cpu.simd import (
     Array,
     Pointer,
     float_from_bits,
+    floats_at,
+    load,
     scratch,
     start,
+    store,
     table_at,
 )
 from loraplex.kernels.cpu.tiles import dot_tile, product_tile
 from loraplex.kernels.layout import (
+    AFFINE,
+    CONSTANT,
     DTYPE,
     DTYPES,
     FIRST_BLOCK,
@@ -92,6 +97,14 @@ def _expand(
             )
 
 
+@routine
+def _offset(widths: Array, part: int) -> int:
+    offset = 0
+    for earlier in range(part):
+        offset += widths[earlier]
+    return offset
+
+
 @parallel
 def _adapt_chunk(
     task: int,
@@ -107,9 +120,7 @@ def _adapt_chunk(
     chunk, part = divmod(task, len(widths))
     index, num_rows = start(rows) + chunks[chunk, 0], chunks[chunk, 1]
     table = table_at(chunks[chunk, 2])
-    depth, width, offset = x.shape[1], widths[part], 0
-    for earlier in range(part):
-        offset += widths[earlier]
+    depth, width, offset = x.shape[1], widths[part], _offset(widths, part)
 
     hidden = scratch(_HIDDEN_SIZE)
     header = (first_target + part) * HEADER_SIZE
@@ -117,10 +128,11 @@ def _adapt_chunk(
     for _ in range(table[header + NUM_BLOCKS]):
         rank, dtype, entry = table[block + RANK], table[block + DTYPE], block + TILES
         for i in range(num_rows * RANK_BLOCK):
-            hidden[i] = 0
+            hidden[i] = table[block + CONSTANT]
         for column in range(0, depth, tile_width):
             source, columns = (start(x) + column, depth, index), min(tile_width, depth - column)
-            _shrink(hidden, source, num_rows, pool + table[entry], dtype, rank, columns)
+            if not table[block + CONSTANT]:
+                _shrink(hidden, source, num_rows, pool + table[entry], dtype, rank, columns)
             entry += 1
         scale = float_from_bits(table[block + SCALE])
         for i in range(num_rows * RANK_BLOCK):
@@ -148,3 +160,46 @@ def add_lora(
     """See Kernels.add_lora. `pool` is the address of the first page."""
     args = (y, x, widths, first_target, rows, chunks, pool, tile_width)
     _adapt_chunk(threads, len(chunks) * len(widths), args)
+
+
+@parallel
+def _rescale_chunk(
+    task: int,
+    out: Array,
+    source: Array,
+    widths: Array,
+    first_target: int,
+    rows: Array,
+    chunks: Array,
+    pool: int,
+    tile_width: int,
+) -> None:
+    chunk, part = divmod(task, len(widths))
+    table = table_at(chunks[chunk, 2])
+    entry = table[(first_target + part) * HEADER_SIZE + AFFINE]
+    for column in range(0, widths[part] if entry else 0, tile_width):
+        columns = min(tile_width, widths[part] - column)
+        gains = floats_at(pool + table[entry + column // tile_width])
+        shifts = gains + -(-columns // ROW_ALIGN) * ROW_ALIGN
+        for member in range(chunks[chunk, 1]):
+            at = rows[chunks[chunk, 0] + member] * out.shape[1] + _offset(widths, part) + column
+            for i in range(0, columns, LANES):
+                scaled = load(start(source) + (at + i), columns - i) * load(gains + i, LANES)
+                store(start(out) + (at + i), scaled + load(shifts + i, LANES), columns - i)
+
+
+@kernel
+def rescale(
+    threads: int,
+    out: Array,
+    source: Array,
+    widths: Array,
+    first_target: int,
+    rows: Array,
+    chunks: Array,
+    pool: int,
+    tile_width: int,
+) -> None:
+    """See Kernels.rescale."""
+    args = (out, source, widths, first_target, rows, chunks, pool, tile_width)
+    _rescale_chunk(threads, len(chunks) * len(widths), args)

@@ -33,40 +33,65 @@ def _rms_norm(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: float)
         store(out + i, load(x + i, left) * factor * load(weight + i, left), left)
 
 
+@routine
+def _add(out: Pointer, extra: Pointer, width: int) -> None:
+    for i in range(0, width, LANES):
+        store(out + i, load(out + i, width - i) + load(extra + i, width - i), width - i)
+
+
+@routine
+def _centre(out: Pointer, x: Pointer, width: int) -> None:
+    total = splat(0.0)
+    for i in range(0, width, LANES):
+        total = total + load(x + i, width - i)
+    mean = splat(lane_sum(total) / width)
+    for i in range(0, width, LANES):
+        store(out + i, load(x + i, width - i) - mean, width - i)
+
+
 @parallel
 def _norm_rows(
-    task: int, out: Array, residual: Array, update: Array, weight: Array, eps: float
+    task: int, out: Array, residual: Array, update: Array, weight: Array, bias: Array, eps: float
 ) -> None:
     width = out.shape[1]
     for row in range(task * _ROWS, min(len(out), (task + 1) * _ROWS)):
-        x, extra = start(residual) + row * width, start(update) + row * width
-        for i in range(0, width if len(update) else 0, LANES):
-            store(x + i, load(x + i, width - i) + load(extra + i, width - i), width - i)
-        _rms_norm(start(out) + row * width, x, start(weight), width, eps)
+        x, result = start(residual) + row * width, start(out) + row * width
+        if len(update):
+            _add(x, start(update) + row * width, width)
+        if len(bias):
+            _centre(result, x, width)
+            _rms_norm(result, result, start(weight), width, eps)
+            _add(result, start(bias), width)
+        else:
+            _rms_norm(result, x, start(weight), width, eps)
 
 
 @kernel
-def add_rms_norm(
-    threads: int, out: Array, residual: Array, update: Array, weight: Array, eps: float
+def add_norm(
+    threads: int, out: Array, residual: Array, update: Array, weight: Array, bias: Array, eps: float
 ) -> None:
-    """See Kernels.add_rms_norm. No update is one with no rows."""
-    _norm_rows(threads, -(-len(out) // _ROWS), (out, residual, update, weight, eps))
+    """See Kernels.add_norm. An absent update or bias is an empty one."""
+    _norm_rows(threads, -(-len(out) // _ROWS), (out, residual, update, weight, bias, eps))
 
 
 @parallel
-def _gate_rows(task: int, out: Array, gate_up: Array) -> None:
+def _activate_rows(task: int, out: Array, x: Array, linear: float, cubic: float) -> None:
     width = out.shape[1]
     for row in range(task * _ROWS, min(len(out), (task + 1) * _ROWS)):
-        source, target = start(gate_up) + row * 2 * width, start(out) + row * width
+        source, target = start(x) + row * x.shape[1], start(out) + row * width
         for i in range(0, width, LANES):
             left = width - i
-            gate, up = load(source + i, left), load(source + (width + i), left)
-            store(target + i, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up, left)
+            gate = load(source + i, left)
+            result = gate / (splat(1.0) + exp(gate * (splat(-linear) - splat(cubic) * gate * gate)))
+            if x.shape[1] > width:
+                result = result * load(source + (width + i), left)
+            store(target + i, result, left)
 
 
 @kernel
-def silu_mul(threads: int, out: Array, gate_up: Array) -> None:
-    _gate_rows(threads, -(-len(out) // _ROWS), (out, gate_up))
+def activate(threads: int, out: Array, x: Array, linear: float, cubic: float) -> None:
+    """See Kernels.activate. It is gated if `out` is the narrower."""
+    _activate_rows(threads, -(-len(out) // _ROWS), (out, x, linear, cubic))
 
 
 @routine

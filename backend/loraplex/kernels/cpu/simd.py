@@ -18,7 +18,7 @@ VECTOR = ir.VectorType(F32, LANES)
 _INTS = ir.VectorType(I32, LANES)
 
 Array = Any  # a NumPy array, in compiled code
-Pointer = Any  # to fp32. Adding n moves it n elements
+Pointer = Any  # Adding n moves it n elements
 
 
 class _VectorType(types.Type):
@@ -146,9 +146,14 @@ def address(builder: Any, pointer: Any) -> Any:
     return builder.ptrtoint(pointer, I64)
 
 
-@_operation(types.CPointer(types.int64)(types.int64))
-def table_at(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, I64.as_pointer())
+def pointer_to(element: Any) -> Any:
+    """The operation that turns an address into a pointer to that Numba type."""
+    target = F32 if element == types.float32 else ir.IntType(element.bitwidth)
+    define = _operation(types.CPointer(element)(types.int64))
+    return define(lambda builder, address: builder.inttoptr(address, target.as_pointer()))
+
+
+table_at, floats_at = pointer_to(types.int64), pointer_to(types.float32)
 
 
 @_operation(types.float32(types.int64))

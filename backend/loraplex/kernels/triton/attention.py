@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from loraplex.kernels import layout
-from loraplex.kernels.layout import AttentionBatch
+from loraplex.kernels.layout import Attention, AttentionBatch
 
 _PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 _LOG2_E = 1.4426950408889634
@@ -28,6 +28,7 @@ def _attend(
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     dim: tl.constexpr,
+    cap: tl.constexpr,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     block_d: tl.constexpr,
@@ -60,6 +61,8 @@ def _attend(
         keys = tl.load(kv + slot[:, None] + channels, filled, 0.0)
         values = tl.load(kv + kv_heads * _PAGE_TOKENS * dim + slot[:, None] + channels, filled, 0.0)
         scores = scale * tl.dot(q, tl.trans(keys), input_precision="ieee")
+        if cap:
+            scores = cap * (2 * tl.sigmoid(2 / cap * scores) - 1)  # cap * tanh(scores / cap)
         distance = (position + token)[:, None] - seen[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -98,7 +101,7 @@ def _merge_splits(
 
 
 def attention(
-    queries: torch.Tensor, kv: torch.Tensor, batch: AttentionBatch, scale: float, window: int | None
+    queries: torch.Tensor, kv: torch.Tensor, batch: AttentionBatch, form: Attention
 ) -> torch.Tensor:
     """See Kernels.attention."""
     num_tokens, num_heads, dim = queries.shape
@@ -120,8 +123,8 @@ def attention(
         log_totals = parts.new_empty(parts.shape[:-1])
     _attend[num_tiles, kv_heads, splits](
         *(parts, log_totals, queries, kv, batch.tiles, batch.pages),
-        *(scale * _LOG2_E, window or 2**31 - 1),
-        *(kv.stride(0), kv_heads, group, dim, block_m, block_n, block_d),
+        *(form.scale * _LOG2_E, form.window or 2**31 - 1),
+        *(kv.stride(0), kv_heads, group, dim, (form.cap or 0) * _LOG2_E, block_m, block_n, block_d),
         num_stages=3 if batch.tile_tokens == 1 else 2,
     )
     if splits > 1:

@@ -11,8 +11,9 @@ class TritonKernels(Kernels):
     warm_up_steps = ((1,), (130,), (1,) * 300)
 
     add_lora = staticmethod(lora.add_lora)
-    add_rms_norm = staticmethod(rowwise.add_rms_norm)
-    silu_mul = staticmethod(rowwise.silu_mul)
+    rescale = staticmethod(lora.rescale)
+    add_norm = staticmethod(rowwise.add_norm)
+    activate = staticmethod(rowwise.activate)
     rotate_and_store = staticmethod(rowwise.rotate_and_store)
     attention = staticmethod(attention.attention)
 

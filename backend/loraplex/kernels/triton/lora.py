@@ -16,6 +16,8 @@ _ROW_ALIGN = tl.constexpr(layout.ROW_ALIGN)
 _HEADER_SIZE = tl.constexpr(layout.HEADER_SIZE)
 _FIRST_BLOCK = tl.constexpr(layout.FIRST_BLOCK)
 _NUM_BLOCKS = tl.constexpr(layout.NUM_BLOCKS)
+_AFFINE = tl.constexpr(layout.AFFINE)
+_CONSTANT = tl.constexpr(layout.CONSTANT)
 _RANK = tl.constexpr(layout.RANK)
 _SCALE = tl.constexpr(layout.SCALE)
 _TILES = tl.constexpr(layout.TILES)
@@ -31,6 +33,24 @@ def _open_chunk(chunks: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, ...]:
     length = tl.load(chunk + 1)
     num_blocks = tl.where(length > 0, tl.load(header + _NUM_BLOCKS), 0)  # none for padding
     return tl.load(chunk), length, blocks, num_blocks.to(tl.int32)
+
+
+@triton.jit
+def _find_columns(
+    width_0: tl.constexpr, width_1: tl.constexpr, width_2: tl.constexpr, block_n: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This program's slice, its first column there, and the slice's width and place in a row.
+
+    The grid's second axis runs over the first slice's columns, then the second's, and so on.
+    """
+    end_0: tl.constexpr = (width_0 + block_n - 1) // block_n
+    end_1: tl.constexpr = end_0 + (width_1 + block_n - 1) // block_n
+    step = tl.program_id(1)
+    part = (step >= end_0).to(tl.int32) + (step >= end_1).to(tl.int32)
+    first = (step - tl.where(part == 0, 0, tl.where(part == 1, end_0, end_1))) * block_n
+    width = tl.where(part == 0, width_0, tl.where(part == 1, width_1, width_2))
+    offset = tl.where(part == 0, 0, tl.where(part == 1, width_0, width_0 + width_1))
+    return part, first, width, offset
 
 
 @triton.jit
@@ -76,7 +96,7 @@ def _shrink(
     if block < num_blocks:
         width = tl.where(part == 0, width_0, tl.where(part == 1, width_1, width_2))
         entry = blocks + block * (_TILES + tl.cdiv(depth, tile_width) + tl.cdiv(width, tile_width))
-        rank = tl.load(entry + _RANK)
+        rank = tl.load(entry + _RANK) - tl.load(entry + _CONSTANT)  # a bias has no A to read
         members = tl.arange(0, block_m)[:, None]
         row = tl.load(rows + start + members, members < length, 0)
         span: tl.constexpr = (depth + splits * block_k - 1) // (splits * block_k) * block_k
@@ -112,16 +132,8 @@ def _expand(
     block_m: tl.constexpr,
     block_n: tl.constexpr,
 ) -> None:
-    # The second axis runs over the first slice's columns, then the second's, then the third's.
-    end_0: tl.constexpr = (width_0 + block_n - 1) // block_n
-    end_1: tl.constexpr = end_0 + (width_1 + block_n - 1) // block_n
     parts: tl.constexpr = 1 + (width_1 > 0) + (width_2 > 0)
-    step = tl.program_id(1)
-    part = (step >= end_0).to(tl.int32) + (step >= end_1).to(tl.int32)
-    first = (step - tl.where(part == 0, 0, tl.where(part == 1, end_0, end_1))) * block_n
-    width = tl.where(part == 0, width_0, tl.where(part == 1, width_1, width_2))
-    offset = tl.where(part == 0, 0, tl.where(part == 1, width_0, width_0 + width_1))
-
+    part, first, width, offset = _find_columns(width_0, width_1, width_2, block_n)
     start, length, entry, num_blocks = _open_chunk(chunks, first_target + part)
     if num_blocks > 0:
         members = tl.arange(0, block_m)[:, None]
@@ -138,6 +150,7 @@ def _expand(
             for split in tl.static_range(splits):
                 at = (slot + split) * _RANKS + tl.arange(0, _RANKS)[None, :]
                 shrunk += tl.load(hidden + at, members < length, 0.0)
+            shrunk = tl.where(tl.load(entry + _CONSTANT) != 0, 1.0, shrunk)
             rank = tl.load(entry + _RANK)
             b = _load_columns(
                 pool, entry + b_tiles, rank, first, width, y.dtype.element_ty, tile_width, block_n
@@ -171,3 +184,56 @@ def add_lora(
     # Small programs, since each waits on a chain of table reads: 14% quicker than four warps.
     warps = 1 if few_rows else 2
     _expand[num_chunks, steps](y, hidden, *shared, block_n, num_warps=warps, num_stages=1)
+
+
+@triton.jit(do_not_specialize=["target"])
+def _rescale(
+    out: tl.tensor,
+    source: tl.tensor,
+    rows: tl.tensor,
+    chunks: tl.tensor,
+    pool: tl.tensor,
+    target: int,
+    row_stride: tl.constexpr,
+    width_0: tl.constexpr,
+    width_1: tl.constexpr,
+    width_2: tl.constexpr,
+    tile_width: tl.constexpr,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
+) -> None:
+    part, first, width, offset = _find_columns(width_0, width_1, width_2, block_n)
+    chunk = chunks + tl.program_id(0) * 3
+    table = tl.load(chunk + 2).to(tl.pointer_type(tl.int64))
+    entry = tl.load(table + (target + part) * _HEADER_SIZE + _AFFINE)
+    if entry > 0:
+        index = first // tile_width
+        gains = (pool + tl.load(table + entry + index)).to(tl.pointer_type(tl.float32))
+        stride = (
+            tl.cdiv(tl.minimum(tile_width, width - index * tile_width), _ROW_ALIGN) * _ROW_ALIGN
+        )
+        members, columns = tl.arange(0, block_m)[:, None], (first + tl.arange(0, block_n))[None, :]
+        gain = tl.load(gains + columns % tile_width, columns < width, 0.0)
+        shift = tl.load(gains + stride + columns % tile_width, columns < width, 0.0)
+        real = members < tl.load(chunk + 1)
+        at = tl.load(rows + tl.load(chunk) + members, real, 0) * row_stride + offset + columns
+        values = tl.load(source + at, real & (columns < width), 0.0).to(tl.float32)
+        result = (gain * values + shift).to(out.dtype.element_ty)
+        tl.store(out + at, result, real & (columns < width))
+
+
+def rescale(
+    out: torch.Tensor,
+    source: torch.Tensor,
+    widths: tuple[int, ...],
+    first_target: int,
+    batch: LoraBatch,
+    pool: Pool,
+) -> None:
+    """See Kernels.rescale."""
+    block_n = min(128, pool.tile_width)
+    steps = sum(triton.cdiv(width, block_n) for width in widths)
+    _rescale[len(batch.chunks), steps](
+        *(out, source, batch.rows, batch.chunks, pool.pages, first_target, out.shape[1]),
+        *(*(*widths, 0, 0)[:3], pool.tile_width, batch.chunk_rows, block_n),
+    )

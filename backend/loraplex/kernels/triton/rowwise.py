@@ -5,18 +5,19 @@ import triton
 import triton.language as tl
 
 from loraplex.kernels import layout
-from loraplex.kernels.layout import AttentionBatch
+from loraplex.kernels.layout import Activation, AttentionBatch, Norm
 
 _PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 _NO_SLOT = tl.constexpr(layout.NO_SLOT)
 
 
 @triton.jit
-def _add_rms_norm(
+def _add_norm(
     out: tl.tensor,
     residual: tl.tensor,
     update: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: float,
     width: tl.constexpr,
     block: tl.constexpr,
@@ -27,37 +28,50 @@ def _add_rms_norm(
     if update is not None:
         x += tl.load(update + at, inside, 0.0).to(tl.float32)
         tl.store(residual + at, x.to(residual.dtype.element_ty), inside)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x, 0) / width, 0.0)
     x *= tl.rsqrt(tl.sum(x * x, 0) / width + eps) * tl.load(weight + columns, inside, 0.0)
+    if bias is not None:
+        x += tl.load(bias + columns, inside, 0.0)
     tl.store(out + at, x.to(out.dtype.element_ty), inside)
 
 
-def add_rms_norm(
-    residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
-) -> torch.Tensor:
-    """See Kernels.add_rms_norm."""
+def add_norm(residual: torch.Tensor, update: torch.Tensor | None, norm: Norm) -> torch.Tensor:
+    """See Kernels.add_norm."""
     out, width = torch.empty_like(residual), residual.shape[1]
     block = triton.next_power_of_2(width)
-    warps = max(1, min(16, block // 256))
-    _add_rms_norm[(len(out),)](out, residual, update, weight, eps, width, block, num_warps=warps)
+    _add_norm[(len(out),)](
+        *(out, residual, update, norm.weight, norm.bias, norm.eps, width, block),
+        num_warps=max(1, min(16, block // 256)),
+    )
     return out
 
 
 @triton.jit
-def _silu_mul(out: tl.tensor, gate_up: tl.tensor, width: tl.constexpr, block: tl.constexpr) -> None:
+def _activate(
+    out: tl.tensor,
+    x: tl.tensor,
+    linear: tl.constexpr,
+    cubic: tl.constexpr,
+    gated: tl.constexpr,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * block + tl.arange(0, block)
-    inside = columns < width
-    gate = tl.load(gate_up + row * 2 * width + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + row * 2 * width + width + columns, inside, 0.0).to(tl.float32)
-    result = gate * tl.sigmoid(gate) * up
+    source, inside = x + row * (1 + gated) * width + columns, columns < width
+    gate = tl.load(source, inside, 0.0).to(tl.float32)
+    result = gate * tl.sigmoid(gate * (linear + cubic * gate * gate))
+    if gated:
+        result *= tl.load(source + width, inside, 0.0).to(tl.float32)
     tl.store(out + row * width + columns, result.to(out.dtype.element_ty), inside)
 
 
-def silu_mul(gate_up: torch.Tensor) -> torch.Tensor:
-    """See Kernels.silu_mul."""
-    width, block = gate_up.shape[1] // 2, 1024
-    out = gate_up.new_empty((len(gate_up), width))
-    _silu_mul[len(out), triton.cdiv(width, block)](out, gate_up, width, block)
+def activate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """See Kernels.activate."""
+    width, block = x.shape[1] // (1 + activation.gated), 1024
+    out = x.new_empty((len(x), width))
+    _activate[len(out), triton.cdiv(width, block)](out, x, *activation, width, block)
     return out
 
 

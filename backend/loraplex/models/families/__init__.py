@@ -1,21 +1,27 @@
-"""One module for each `model_type`. Its `describe` turns transformers' config into ours."""
+"""One module for each `model_type`, with:
 
+CLASSES      the architectures that it serves
+IMPLEMENTED  options that would change the arithmetic, and the values that the decoder has
+describe     which turns transformers' config into ours
+"""
+
+import importlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loraplex.errors import InvalidArgumentError, shown
-from loraplex.models.config import ModelConfig
-from loraplex.models.families import llama, mistral, qwen2, qwen3
 from loraplex.parsing import read_object
 
-_FAMILIES = {"llama": llama, "mistral": mistral, "qwen2": qwen2, "qwen3": qwen3}
+if TYPE_CHECKING:
+    from loraplex.models.config import ModelConfig
 
-# Options that would change the arithmetic, with the values that the decoder does implement.
+# By name, so that `serve` can refuse a model before it downloads weights or imports torch.
+_FAMILIES = {
+    name: name.removesuffix("_text")
+    for name in ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text", "gpt2")
+}
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "attn_logit_softcapping": (),
-    "final_logit_softcapping": (),
-    "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
     "partial_rotary_factor": (1,),
     "per_layer_config": ({},),
@@ -24,31 +30,35 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def check_supported(raw: Mapping[str, Any]) -> None:
-    """Refuses what config.json alone rules out. Quick, so it can run before a download."""
-    family = raw.get("model_type")
-    architectures = raw.get("architectures") or []
-    if family not in _FAMILIES or any(a not in _FAMILIES[family].CLASSES for a in architectures):
-        raise InvalidArgumentError(
-            f"the architecture {', '.join(architectures) or 'in config.json'} "
-            f"(model_type {family!r}) is not supported. Loraplex serves "
-            + ", ".join(module.CLASSES[0] for module in _FAMILIES.values())
-        )
-    for option, values in _IMPLEMENTED.items():
+def check_family(raw: Mapping[str, Any]) -> None:
+    if str(raw.get("model_type")) not in _FAMILIES:
+        raise _unknown(raw)
+
+
+def read_config(folder: Path) -> "ModelConfig":
+    from transformers import AutoConfig
+
+    raw = read_object(folder / "config.json")
+    check_family(raw)
+    family = importlib.import_module(f"{__name__}.{_FAMILIES[raw['model_type']]}")
+    if any(name not in family.CLASSES for name in raw.get("architectures") or ()):
+        raise _unknown(raw)
+    for option, values in (_IMPLEMENTED | family.IMPLEMENTED).items():
         if raw.get(option) not in (None, *values):
             raise InvalidArgumentError(
                 f"the model's config sets {option} to {shown(raw[option])}, "
                 "which is not implemented"
             )
-
-
-def read_config(folder: Path) -> ModelConfig:
-    from transformers import AutoConfig
-
-    raw = read_object(folder / "config.json")
-    check_supported(raw)
     try:
         config = AutoConfig.for_model(**raw)
     except Exception as error:  # transformers' validators raise many kinds
         raise InvalidArgumentError(f"transformers rejects the model's config: {error}") from error
-    return _FAMILIES[raw["model_type"]].describe(config)
+    return family.describe(config)
+
+
+def _unknown(raw: Mapping[str, Any]) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"the architecture {shown(raw.get('architectures'))} (model_type "
+        f"{shown(raw.get('model_type'))}) is not supported. Loraplex serves causal language "
+        f"models of the types {', '.join(_FAMILIES)}"
+    )

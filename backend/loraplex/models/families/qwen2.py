@@ -7,9 +7,8 @@ from loraplex.models.config import ModelConfig
 from loraplex.models.families import llama
 
 CLASSES = ("Qwen2ForCausalLM",)
+IMPLEMENTED = llama.IMPLEMENTED
 
 
 def describe(config: Any) -> ModelConfig:
-    return replace(
-        llama.plain(config), biased=frozenset({"qkv"}), windows=llama.windows_by_layer_type(config)
-    )
+    return replace(llama.plain(config, llama.sliding_windows(config)), biased=frozenset({"qkv"}))

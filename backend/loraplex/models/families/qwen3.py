@@ -7,12 +7,9 @@ from loraplex.models.config import ModelConfig
 from loraplex.models.families import llama
 
 CLASSES = ("Qwen3ForCausalLM",)
+IMPLEMENTED = llama.IMPLEMENTED
 
 
 def describe(config: Any) -> ModelConfig:
-    return replace(
-        llama.plain(config),
-        qk_norm=True,
-        biased=frozenset({"qkv", "out"} if config.attention_bias else ()),
-        windows=llama.windows_by_layer_type(config),
-    )
+    model = llama.plain(config, llama.sliding_windows(config), **llama.QK_NORM)
+    return replace(model, biased=llama.attention_biases(config))

@@ -1,43 +1,29 @@
 """Adapter folders that are odd, broken or unsupported."""
 
-import json
 import shutil
 import threading
+from fractions import Fraction
 
 import pytest
-import safetensors.torch
 import torch
 
 from loraplex import InvalidArgumentError, NotFoundError
 from loraplex.adapters.reader import AdapterReader
 from tests.support.engines import check_staggered, greedy, make_engine, run_staggered, step_until
-from tests.support.tiny import Tiny, random_prompt
+from tests.support.folders import edit_config, edit_weights
+from tests.support.tiny import random_prompt
 
 KEY = "base_model.model.model.layers.1.self_attn.q_proj.lora_{}.weight"
 
 
 @pytest.fixture(scope="module")
 def tiny(zoo, tmp_path_factory):
-    """With an adapter folder that these tests may add to."""
-    source = zoo["llama"]
-    return Tiny(source.model, shutil.copytree(source.adapters, tmp_path_factory.mktemp("a") / "a"))
+    return zoo["llama"].copy(tmp_path_factory.mktemp("faults"))
 
 
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny.adapters / "full", tiny.adapters / tmp_path.name)
-
-
-def edit_config(folder, **changes):
-    path = folder / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_weights(folder, change):
-    path = folder / "adapter_model.safetensors"
-    tensors = safetensors.torch.load(path.read_bytes())
-    change(tensors)
-    safetensors.torch.save_file(tensors, path)
 
 
 def refusal(engine, tiny, name):
@@ -52,16 +38,17 @@ def refusal(engine, tiny, name):
 @pytest.mark.parametrize(
     ("option", "value"),
     [
-        ("use_dora", True),
-        ("use_rslora", True),
-        ("rank_pattern", {"q_proj": 4}),
-        ("alpha_pattern", {"q_proj": 4}),
-        ("layers_to_transform", 0),
-        ("exclude_modules", ["k_proj"]),
-        ("modules_to_save", ["lm_head"]),
-        ("bias", "all"),
-        ("lora_bias", True),
-        ("alora_invocation_tokens", [5]),
+        ("use_bdlora", {"nblocks": 2}),
+        ("kasa_config", {"beta": 0.1}),
+        ("use_qalora", True),
+        ("layer_replication", [[0, 2], [1, 2]]),
+        ("target_parameters", ["mlp.experts"]),
+        ("init_lora_weights", "olora"),
+        ("init_lora_weights", "loftq"),
+        ("peft_type", None),
+        ("use_dora", "yes"),
+        ("rank_pattern", {"(": 4}),
+        ("target_modules", ["query_key_value"]),
         ("init_lora_weights", "pissa"),
         ("peft_type", "IA3"),
         ("task_type", "SEQ_CLS"),
@@ -81,10 +68,17 @@ def test_other_options_are_refused_by_name(engine, tiny, folder, option, value):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: t.pop(KEY.format("B")), "lora_B.weight, which is missing"),
+        (lambda t: t.pop(KEY.format("B")), "lora_B of model.layers.1.self_attn.q_proj, which is"),
         (lambda t: t.update({KEY.format("A"): torch.ones(17, 64)}), "is [17, 64]"),
-        (lambda t: t[KEY.format("A")].fill_(torch.nan), "NaN"),
-        (lambda t: t.update({"score.weight": torch.ones(2)}), "unused, such as score.weight"),
+        (lambda t: t[KEY.format("A")].fill_(torch.nan), "layers.1.self_attn.q_proj hold NaN"),
+        (lambda t: t[KEY.format("B")][-1, -1:].fill_(torch.inf), "NaN or infinity"),
+        (lambda t: t.update({KEY.format("A"): torch.ones(17, 72).int()}), "is I32"),
+        (lambda t: t.update({"score.weight": torch.ones(2)}), "classification head"),
+        (lambda t: t.update({"vision_model.q.lora_A.weight": torch.ones(2)}), "no module"),
+        (lambda t: t.update({KEY.format("A").replace("1", "2"): torch.ones(2)}), "no module"),
+        (lambda t: t.update({KEY.replace("lora_{}.", ""): torch.ones(72, 72)}), "would go unused"),
+        (lambda t: t.update({KEY.format("A.other"): torch.ones(17, 72)}), "the same tensor"),
+        (lambda t: t.update({"lm_head.weight": torch.ones(340, 72)}), "333 rows for model.embed"),
     ],
 )
 def test_every_tensor_is_used_or_the_adapter_is_refused(engine, tiny, folder, change, message):
@@ -99,6 +93,37 @@ def test_a_cut_off_file_is_refused_until_it_is_whole(engine, tiny, folder, file)
     assert file in str(refusal(engine, tiny, folder.name))
     (folder / file).write_bytes(whole)
     check_staggered(engine, tiny.judge, [greedy([4, 5], folder.name)])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"use_dora": True}, "magnitude of"),
+        ({"lora_bias": True}, "lora_B.bias of"),
+        ({"modules_to_save": ["lm_head"]}, "own weight of lm_head"),
+        ({"layers_to_transform": 0}, "would go unused"),
+        ({"rank_pattern": {"k_proj": 4}}, "call for [4, 72]"),
+    ],
+)
+def test_a_config_that_contradicts_the_weights_is_refused(engine, tiny, folder, changes, message):
+    edit_config(folder, **changes)
+    assert message in str(refusal(engine, tiny, folder.name))
+
+
+def test_a_pickle_of_more_than_tensors_is_not_unpickled(engine, tiny, folder):
+    (folder / "adapter_model.safetensors").unlink()
+    torch.save({"a": Fraction(1, 2)}, folder / "adapter_model.bin")
+    assert "never unpickled" in str(refusal(engine, tiny, folder.name))
+
+
+@pytest.mark.parametrize("mix", ["full:nan", "full:1e999", "full:", "full:1+", "full:x+q-v:1"])
+def test_a_malformed_mix_is_invalid(engine, tiny, mix):
+    assert isinstance(refusal(engine, tiny, mix), InvalidArgumentError)
+
+
+def test_an_unknown_part_of_a_mix_is_not_found(engine):
+    with pytest.raises(NotFoundError, match="'nobody'"):
+        engine.generate([greedy([5], "full:1+nobody:1")])
 
 
 def test_an_adapter_that_overflows_fails_alone_and_poisons_no_page(engine, tiny, folder):
@@ -123,16 +148,16 @@ def test_identity_is_content_not_name(engine, folder):
         return engine.generate([greedy([4], name, 1)])[0][0].adapter_digest
 
     assert digest(folder.name) == digest("full") != digest(None)
-    edit_config(folder, lora_alpha=3)
-    assert digest(folder.name) != digest("full")
+    edit_config(shutil.copytree(folder, folder / "other"), lora_alpha=3)
+    assert digest(f"{folder.name}/other") != digest("full")
 
 
 def test_a_slow_read_holds_up_no_other_request(tiny, monkeypatch):
     read, release = AdapterReader.read, threading.Event()
 
-    def slow_read(reader, folder):
+    def slow_read(reader, folder, stamp):
         assert folder.name != "wide" or release.wait(60)
-        return read(reader, folder)
+        return read(reader, folder, stamp)
 
     monkeypatch.setattr(AdapterReader, "read", slow_read)
     with make_engine(tiny) as engine:

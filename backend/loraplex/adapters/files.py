@@ -1,0 +1,125 @@
+"""The files of an adapter's folder: noticing that they changed, and reading them."""
+
+import io
+import math
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from loraplex.errors import InvalidArgumentError
+from loraplex.kernels.memory import reserve
+from loraplex.parsing import parse_object
+
+CONFIG_FILE = "adapter_config.json"
+# In order of preference. The last is mlx-lm's.
+WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+TEXT_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+_WATCHED = frozenset((CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES))
+# Files that changed more lately than this may be part of a copy that is still going on.
+SETTLE_SECONDS = 1.0
+
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class FileStamp(NamedTuple):
+    """Changes when the file does. A copy can keep the modification time, but not the ctime."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+class Stamp(dict[str, FileStamp]):
+    """Of the files that matter, by name."""
+
+    @classmethod
+    def of(cls, folder: Path) -> "Stamp":
+        stamp = cls()
+        try:
+            names = _WATCHED.intersection(os.listdir(folder))  # noqa: PTH208
+        except OSError:
+            return stamp
+        for name in sorted(names):
+            try:
+                s = (folder / name).stat()
+            except OSError:
+                continue
+            stamp[name] = FileStamp(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)
+        return stamp
+
+    @property
+    def weights_file(self) -> str | None:
+        return next((name for name in WEIGHTS_FILES if name in self), None)
+
+    @property
+    def weights_bytes(self) -> int:
+        return self[self.weights_file].size if self.weights_file else 0
+
+    def is_settled(self) -> bool:
+        now = time.time()
+        return all(abs(now - file.changed / 1e9) >= SETTLE_SECONDS for file in self.values())
+
+
+def read_bytes(path: Path) -> torch.Tensor:
+    """Read, not mapped: a mapped file that is overwritten would crash the process."""
+    with path.open("rb") as file:
+        buffer = reserve(os.fstat(file.fileno()).st_size)
+        return buffer[: file.readinto(buffer.numpy().data)]
+
+
+def parse_tensors(name: str, data: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The tensors may be views of `data`."""
+    try:
+        return _parse_pickle(data) if name.endswith(".bin") else _parse_safetensors(data)
+    except Exception as error:  # unpickling raises many kinds
+        reason = str(error).partition("\n")[0][:200]
+        if "Weights only load failed" in reason:
+            reason = "it holds objects other than tensors, which are never unpickled"
+        raise InvalidArgumentError(
+            f"{name} is cut off, damaged or not floating point ({reason}). Save or copy it again"
+        ) from None
+
+
+def _parse_pickle(data: torch.Tensor) -> dict[str, torch.Tensor]:
+    tensors = torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)
+    for key, tensor in tensors.items():
+        if tensor.dtype not in _DTYPES.values() or tensor.layout != torch.strided:
+            raise ValueError(f"{key} is {tensor.dtype}")
+    return {str(key): tensor.detach().resolve_neg() for key, tensor in tensors.items()}
+
+
+def _parse_safetensors(data: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The library would copy every tensor while it holds the GIL, which stalls the engine."""
+    array = data.numpy()
+    body = 8 + int.from_bytes(array[:8].tobytes(), "little")
+    if body > len(array):
+        raise ValueError("its header runs past its end")
+    header = parse_object(array[8:body].tobytes(), "its header")
+    header.pop("__metadata__", None)
+    tensors = {}
+    for key, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(f"{key} is {entry['dtype']}")
+        dtype, (start, end) = _DTYPES[entry["dtype"]], entry["data_offsets"]
+        if not 0 <= start <= end <= len(array) - body:
+            raise ValueError(f"{key} runs past its end")
+        if end - start != math.prod(entry["shape"]) * dtype.itemsize or end == start:
+            raise ValueError(f"{key} is empty, or not of the size of its shape")
+        raw = array[body + start : body + end]
+        raw = raw.copy() if (body + start) % dtype.itemsize else raw
+        tensors[key] = torch.frombuffer(raw, dtype=dtype).view(entry["shape"])
+    return tensors

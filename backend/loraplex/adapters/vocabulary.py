@@ -1,0 +1,159 @@
+"""An adapter's changes to the embedding and the head, and so perhaps to the vocabulary."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from loraplex.adapters.config import AdapterConfig
+from loraplex.adapters.keys import Saved, finite
+from loraplex.adapters.layers import LayerChanges
+from loraplex.errors import InvalidArgumentError
+from loraplex.kernels.interface import Kernels
+from loraplex.kernels.tiling import LoraWeights
+from loraplex.models.adaptation import EmbeddingDelta, Feature, TableEdit
+from loraplex.models.checkpoint import Checkpoint
+from loraplex.models.config import ModelConfig, Module
+
+Rows = tuple[torch.Tensor, torch.Tensor]  # sorted token ids, and their rows
+
+
+class VocabularyChanges:
+    """Works out `size`, `embedding` and `head`. The head's LoRA joins the layers' changes."""
+
+    def __init__(
+        self,
+        saved: Saved,
+        config: AdapterConfig,
+        model: ModelConfig,
+        base: Callable[[], Checkpoint],
+        kernels: Kernels,
+        layers: LayerChanges,
+    ) -> None:
+        self._saved, self._config, self._model = saved, config, model
+        self._base, self._kernels, self._layers = base, kernels, layers
+        tables, rows = self._take_tables(), self._take_rows()
+        sizes = [len(table) for table in tables.values()] or [model.vocab_size]
+        trained = [int(ids[-1]) + 1 for ids, _ in rows.values()]
+        self.size = max(sizes + trained) if max(sizes + trained) > model.vocab_size else min(sizes)
+        modules = (model.embedding, model.head)
+        self._tables = {m: self._resized(m, tables.get(m), rows.get(m)) for m in modules}
+
+        packed: dict[int, torch.Tensor] = {}  # so that a tied pair is stored once
+        edits = []
+        for module, table in self._tables.items():
+            edit = None
+            if table is not None:
+                if id(table) not in packed:
+                    packed[id(table)] = finite(kernels.pack(table), module)
+                edit = TableEdit(packed[id(table)])
+            if module in rows:
+                ids, values = rows[module]
+                values = finite(values.to(kernels.dtype), module)
+                edit = replace(edit or TableEdit(), token_ids=ids, rows=values)
+            if edit is not None:
+                layers.replaced.append(f"replaces rows of {module.name}")
+            edits.append(edit)
+        self.embedding, self.head = edits
+        self._add_loras()
+
+    def _take_tables(self) -> dict[Module, torch.Tensor]:
+        """The matrices that PEFT would run with, where the file has them."""
+        embedding, head = self._model.embedding, self._model.head
+        own: dict[Module, torch.Tensor] = {}
+        shared: dict[Module, torch.Tensor] = {}
+        for module in (embedding, head):
+            for found, part in ((own, "own weight"), (shared, "base weight")):
+                if (tensor := self._saved.peek(module, part)) is not None:
+                    shape = (*tensor.shape[:1], self._model.hidden_size)
+                    found[module] = self._saved.require(module, part, *shape)
+        tied = self._model.tied_head
+        for found, share in ((shared, tied), (own, tied and self._config.ties_weights)):
+            if share and found:
+                # They are one parameter in PEFT, and the head is loaded last.
+                found[embedding] = found[head] = found[head if head in found else embedding]
+        for module in (embedding, head):
+            if module not in own and self._config.saves(module.name):
+                self._saved.require(module, "own weight")
+        return shared | own
+
+    def _take_rows(self) -> dict[Module, Rows]:
+        embedding, head = self._model.embedding, self._model.head
+        rows = {}
+        for name, ids in self._config.trainable_tokens.items():
+            named = [m for m in (embedding, head) if f".{m.name}".endswith(f".{name}")]
+            module = named[0] if named else embedding
+            if (
+                module is head
+                and self._saved.peek(head, "token rows") is None
+                and embedding in rows
+            ):
+                continue  # tied to the embedding's, below
+            if ids:
+                values = self._saved.require(
+                    module, "token rows", len(ids), self._model.hidden_size
+                )
+                ordered, order = torch.tensor(ids).sort()
+                rows[module] = (ordered, values[order])
+        if self._model.tied_head and embedding in rows and head not in rows:
+            rows[head] = rows[embedding]
+            self._saved.take(head, "token rows", *rows[head][1].shape)  # some versions save a copy
+        return rows
+
+    def _resized(
+        self, module: Module, table: torch.Tensor | None, rows: Rows | None
+    ) -> torch.Tensor | None:
+        """A matrix of `size` rows, or None if the base's will do."""
+        if self.size == self._model.vocab_size and (table is None or len(table) == self.size):
+            if table is None:
+                return None
+            base = self._base().weight(module)
+            common = torch.promote_types(table.dtype, base.dtype)
+            return None if torch.equal(table.to(common), base.to(common)) else table
+        table = self._base().weight(module)[: self.size] if table is None else table
+        missing = self.size - len(table)
+        covered = 0 if rows is None else int((rows[0] >= len(table)).sum())
+        if missing < 0 or covered < missing:
+            raise InvalidArgumentError(
+                f"its vocabulary has {self.size} tokens, but it has {len(table)} rows for "
+                f"{module.name}. Train with the embedding and the head in modules_to_save, "
+                "or save with save_embedding_layers=True"
+            )
+        return torch.cat([table, table.new_zeros(missing, table.shape[1])]) if missing else table
+
+    def _weight(self, module: Module) -> torch.Tensor:
+        table = self._tables[module]
+        return self._base().weight(module) if table is None else table
+
+    def _add_loras(self) -> None:
+        config, layers, hidden = self._config, self._layers, self._model.hidden_size
+        embedding, head = self._model.embedding, self._model.head._replace(widths=(self.size,))
+        lookup = layers.take_lora(embedding, self.size, hidden)
+        if lookup is not None:
+            if config.invocation:
+                raise InvalidArgumentError(
+                    "it is an activated LoRA on the embedding, which PEFT refuses too. "
+                    "Train it without that target"
+                )
+            gain = None
+            if config.dora:
+                layers.replaced.append("uses DoRA")
+                gain = finite(
+                    layers.dora_gain(embedding, lookup, self._weight(embedding).T), embedding
+                )
+            a = lookup.a.T.clone(memory_format=torch.contiguous_format)
+            b = lookup.b.T.to(torch.float32, copy=True)
+            delta = EmbeddingDelta(finite(a, embedding), finite(b, embedding), lookup.scale, gain)
+            self.embedding = replace(self.embedding or TableEdit(), deltas=(delta,))
+
+        tied = self._model.tied_head and lookup is not None
+        lora = layers.take_lora(head, hidden, self.size, tied=tied and config.ties_weights)
+        if lora is None and lookup is not None and tied and (config.ties_weights or config.is_mlx):
+            lora = LoraWeights(lookup.b.T, lookup.a.T, lookup.scale)
+        if lora is not None:
+            layers.features |= Feature.HEAD
+            layers.add_delta(head, lora)
+            if config.dora:
+                layers.replaced.append("uses DoRA")
+                gain = layers.dora_gain(head, lora, self._weight(self._model.head))
+                layers.add_affine(head, gain, 0 * gain)

@@ -1,0 +1,58 @@
+"""Turns each form of prompt into token ids."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from loraplex.engine.request import Request
+from loraplex.errors import InvalidArgumentError, shown
+from loraplex.models.tokenizer import Tokenizer
+from loraplex.parsing import require_utf8
+
+
+def encode_prompt(tokenizer: Tokenizer, request: Request) -> list[int]:
+    if sum(form is not None for form in (request.text, request.input_ids, request.messages)) != 1:
+        raise InvalidArgumentError("give exactly one of text_input, input_ids and messages")
+    if request.tools is not None and request.messages is None:
+        raise InvalidArgumentError("tools go into the chat template, so they need messages")
+    if request.input_ids is not None:
+        token_ids = [int(token) for token in request.input_ids]
+    else:
+        text = _render(tokenizer, request) if request.text is None else request.text
+        # A template writes its own special tokens.
+        special = request.text is not None
+        token_ids = tokenizer.encode(require_utf8(text, "the prompt"), special=special)
+    if not token_ids or request.text == "":  # a lone BOS is no prompt either
+        raise InvalidArgumentError("the prompt is empty")
+    return token_ids
+
+
+def _render(tokenizer: Tokenizer, request: Request) -> str:
+    messages, tools = request.messages, request.tools
+    if not _is_list_of_objects(messages) or not messages:
+        raise InvalidArgumentError("messages must be a list of one or more objects")
+    if tools is not None and not _is_list_of_objects(tools):
+        raise InvalidArgumentError("tools must be a list of objects")
+    return tokenizer.render([_flatten(message, i) for i, message in enumerate(messages)], tools)
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value)
+
+
+def _flatten(message: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """Text templates take content as one string, and would print a list of parts as Python."""
+    content = message.get("content")
+    if not isinstance(message.get("role"), str):
+        raise InvalidArgumentError(f"messages[{index}] has no role")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if _is_list_of_objects(content) and content is not None:
+        for part in content:
+            if part.get("type") != "text" or not isinstance(part.get("text"), str):
+                raise InvalidArgumentError(
+                    f"messages[{index}] has a part of type {shown(part.get('type'))} with no text"
+                )
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise InvalidArgumentError(f"messages[{index}] needs content: a string or text parts")
+    return {**message, "content": content}

@@ -1,0 +1,98 @@
+"""`loraplex check`: the server's verdict on an adapter, with no server."""
+
+import importlib.util
+from functools import cache
+from pathlib import Path
+
+import torch
+import transformers
+
+from loraplex.adapters.files import CONFIG_FILE, Stamp
+from loraplex.adapters.hub import download_adapter
+from loraplex.adapters.reader import Adapter, AdapterReader, refusal
+from loraplex.adapters.text import TextReader
+from loraplex.engine import Engine, Request
+from loraplex.errors import InvalidArgumentError, LoraplexError
+from loraplex.kernels.cpu.backend import CpuKernels
+from loraplex.kernels.layout import PageShape
+from loraplex.models.checkpoint import Checkpoint
+from loraplex.models.download import locate_model
+from loraplex.models.families import read_config
+from loraplex.models.tokenizer import TextRules
+from loraplex.settings import Settings, format_size
+
+_TOLERANCE = 2e-3
+_PROMPTS = ("The capital of France is", "def add(a, b):", "Tell me a short story about a fox.")
+_NEW_TOKENS = 12
+
+
+def check(name: str, model: str, *, verify: bool) -> None:
+    """Raises the error that a request for the adapter would get."""
+    folder = Path(name).expanduser().absolute()
+    if not folder.is_dir():
+        folder = download_adapter(name)
+    reader, stamp = _make_reader(model), Stamp.of(folder)
+    try:
+        adapter = reader.read(folder, stamp)
+    except (InvalidArgumentError, OSError) as error:
+        raise refusal(name, error) from None
+    config, _ = reader.check_config((folder / CONFIG_FILE).read_bytes())
+    ranks = sorted({config.rank, *config.rank_pattern.values()})
+    facts = [
+        ("rank", ", ".join(map(str, ranks))),
+        ("targets", ", ".join(adapter.targets)),
+        ("size", f"{format_size(stamp.weights_bytes)} on disk, "
+         f"{format_size(adapter.adaptation.num_bytes)} in the pool on a CPU"),
+        ("digest", adapter.digest),
+        ("mixes", f"no: it {adapter.unmixable}" if adapter.unmixable else "yes"),
+        *(("warning", warning) for warning in adapter.warnings),
+    ]  # fmt: skip
+    print(f"{name} can be served on {model}", *(f"  {k:8}{v}" for k, v in facts), sep="\n")
+    if verify:
+        if config.is_mlx:
+            raise InvalidArgumentError("PEFT cannot load mlx-lm's format, so --verify has no judge")
+        error_size = _compare_with_peft(folder, model, adapter, reader.model.vocab_size)
+        if not error_size <= _TOLERANCE:
+            raise LoraplexError(f"{name} differs from PEFT by {error_size:.2g} in log-probability")
+        print(f"  equals PEFT on {len(_PROMPTS)} prompts, within {error_size:.1g}")
+
+
+def _make_reader(model: str) -> AdapterReader:
+    folder = locate_model(model, weights=False)
+    config = read_config(folder)
+    page = PageShape(config.num_layers, config.num_kv_heads, config.head_dim, torch.float32)
+    base = cache(lambda: Checkpoint(locate_model(model), config))
+    text = TextReader(folder, TextRules.read(folder))
+    return AdapterReader(model, config, base, CpuKernels(1), page, text)
+
+
+@torch.no_grad()
+def _compare_with_peft(folder: Path, model: str, adapter: Adapter, vocab_size: int) -> float:
+    """The largest gap in any token's log-probability, or between a greedy choice and the best."""
+    if importlib.util.find_spec("peft") is None:
+        raise LoraplexError("--verify needs PEFT: run `pip install peft`")
+    import peft
+
+    encode = adapter.text.tokenizer.encode
+    prompts = [[*encode(text, special=True), *adapter.invocation] for text in _PROMPTS]
+    neutral = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "stop": []}
+    sampling = {"max_tokens": _NEW_TOKENS, "logprobs": 0, **neutral}
+    with Engine(Settings(model, adapter=(f"it={folder}",)), "cpu") as engine:
+        answers = engine.generate(
+            Request(input_ids=p, adapter="it", sampling=sampling) for p in prompts
+        )
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    if adapter.adaptation.vocab_size != vocab_size:
+        base.resize_token_embeddings(adapter.adaptation.vocab_size, mean_resizing=False)
+    judge = peft.PeftModel.from_pretrained(base, folder).eval()
+    gaps = []
+    for prompt, (answer,) in zip(prompts, answers, strict=True):
+        # Left to itself, PEFT would look for the invocation in the answer too.
+        offset = len(adapter.invocation) + _NEW_TOKENS
+        extra = {"alora_offsets": [offset]} if adapter.invocation else {}
+        logits = judge(input_ids=torch.tensor([prompt + answer.token_ids]), **extra).logits
+        rows = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        own = rows[range(_NEW_TOKENS), answer.token_ids]
+        gaps += [(own - torch.tensor(answer.token_logprobs)).abs(), rows.amax(-1) - own]
+    return float(torch.cat(gaps).max())

@@ -1,0 +1,109 @@
+"""All that an adapter changes in the decoder: on the host, and then on the device."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from loraplex.kernels.layout import Pool
+from loraplex.kernels.tiling import PlacedAdapter, TiledAdapter, mix
+
+
+class Feature(enum.IntFlag):
+    """Work that a step does only if one of its adapters calls for it."""
+
+    PROJECTIONS = enum.auto()  # deltas in the layers
+    RESCALED = enum.auto()  # DoRA, or trained biases
+    NORMS = enum.auto()
+    QK_NORMS = enum.auto()
+    HEAD = enum.auto()  # a delta or DoRA on the head
+
+
+class EmbeddingDelta(NamedTuple):
+    """row = (row + scale * a[token] @ b) * gain, in fp32"""
+
+    a: torch.Tensor  # [vocabulary, rank]
+    b: torch.Tensor  # [rank, hidden]
+    scale: float
+    gain: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class TableEdit:
+    """Changes to the embedding or the head that are made row by row, outside the pages."""
+
+    weight: torch.Tensor | None = None  # packed, in place of the base's
+    token_ids: torch.Tensor | None = None  # sorted
+    rows: torch.Tensor | None = None  # in place of those tokens' rows
+    deltas: tuple[EmbeddingDelta, ...] = ()
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        values = [self.weight, self.token_ids, self.rows, *(x for d in self.deltas for x in d)]
+        return (value for value in values if isinstance(value, torch.Tensor))
+
+    def moved(self, copies: dict[int, torch.Tensor]) -> "TableEdit":
+        """With each tensor swapped for its copy, by id."""
+
+        def swap(value: Any) -> Any:
+            return copies.get(id(value), value)
+
+        deltas = tuple(EmbeddingDelta(*map(swap, delta)) for delta in self.deltas)
+        return TableEdit(swap(self.weight), swap(self.token_ids), swap(self.rows), deltas)
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """In host memory. It shares nothing with the files that it was read from."""
+
+    tiled: TiledAdapter
+    features: Feature
+    vocab_size: int
+    embedding: TableEdit | None = None
+    head: TableEdit | None = None
+
+    @property
+    def num_pages(self) -> int:
+        """What lives outside the pages takes its share of them all the same."""
+        outside = sum(tensor.nbytes for tensor in self._outside().values())
+        return len(self.tiled.pages) + -(-outside // self.tiled.pages.shape[1])
+
+    @property
+    def num_bytes(self) -> int:
+        return self.num_pages * self.tiled.pages.shape[1]
+
+    def place(self, pool: Pool, page_ids: Sequence[int]) -> "DeviceAdapter":
+        placed = self.tiled.place(pool, page_ids[: len(self.tiled.pages)])
+        copies = {key: tensor.to(pool.pages.device) for key, tensor in self._outside().items()}
+        edits = (edit and edit.moved(copies) for edit in (self.embedding, self.head))
+        return DeviceAdapter(placed, self.features, self.vocab_size, *edits)
+
+    def _outside(self) -> dict[int, torch.Tensor]:
+        """By id, because a tied embedding and head share their tensors."""
+        edits = filter(None, (self.embedding, self.head))
+        return {id(tensor): tensor for edit in edits for tensor in edit.tensors()}
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceAdapter:
+    placed: PlacedAdapter
+    features: Feature
+    vocab_size: int
+    embedding: TableEdit | None = None
+    head: TableEdit | None = None
+
+
+def blend(terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:
+    """The weighted sum of the deltas. Whatever else is changed is changed as in the first."""
+    first = terms[0][0]
+    features, deltas = Feature(0), []
+    for part, weight in terms:
+        features |= part.features
+        if part.embedding:
+            deltas += [d._replace(scale=d.scale * weight) for d in part.embedding.deltas]
+    embedding = first.embedding
+    if deltas:
+        embedding = replace(embedding or TableEdit(), deltas=tuple(deltas))
+    placed = mix([(part.placed, weight) for part, weight in terms])
+    return replace(first, placed=placed, features=features, embedding=embedding)

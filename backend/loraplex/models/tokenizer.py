@@ -1,0 +1,95 @@
+"""Text to token ids and back, through transformers' tokenizer and chat template."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from loraplex.errors import InvalidArgumentError
+from loraplex.models.sampling_params import model_defaults
+from loraplex.parsing import read_object
+from loraplex.paths import ascii_alias
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Tokenizer:
+    """Safe to call from any thread."""
+
+    def __init__(self, folder: Path) -> None:
+        # With no files, transformers would build an empty tokenizer of the model's family.
+        if not any((folder / name).exists() for name in VOCABULARY_FILES):
+            raise InvalidArgumentError(f"{folder} has none of {', '.join(VOCABULARY_FILES)}")
+        try:
+            with ascii_alias(folder) as alias:
+                self._tokenizer: Any = AutoTokenizer.from_pretrained(alias, trust_remote_code=False)
+        except Exception as error:  # each tokenizer format fails in its own way
+            raise InvalidArgumentError(f"cannot load the tokenizer: {error}") from error
+        # The first call clears any saved truncation and padding, which no other thread may see.
+        self._tokenizer.encode("")
+        # Skips transformers' own checks, because decoding runs for every token.
+        self._backend: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
+        self.eos_token_id: int | None = self._tokenizer.eos_token_id
+        self.chat_template: Any = self._tokenizer.chat_template
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Equal for tokenizers that behave alike, however their files were written."""
+        special = (self._tokenizer.bos_token, self._tokenizer.eos_token, self.chat_template)
+        rules = self._backend.to_str() if hasattr(self._backend, "to_str") else id(self)
+        return hashlib.sha256(repr((special, rules)).encode()).digest()
+
+    def inherit_template(self, base: "Tokenizer") -> None:
+        self.chat_template = self._tokenizer.chat_template = (
+            self.chat_template or base.chat_template
+        )
+
+    def encode(self, text: str, *, special: bool) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
+
+    def decode(self, token_ids: Sequence[int], *, special: bool = False) -> str:
+        return self._backend.decode(token_ids, skip_special_tokens=not special)
+
+    def render(self, messages: list[dict[str, Any]], tools: Any) -> str:
+        if not self.chat_template:
+            raise InvalidArgumentError("this model has no chat template: send text_input instead")
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools or None, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InvalidArgumentError(f"the chat template rejects the messages: {error}") from None
+
+
+@dataclass(frozen=True)
+class TextRules:
+    """How a model, or an adapter with files of its own, reads prompts and ends its answers."""
+
+    tokenizer: Tokenizer
+    listed_eos: frozenset[int]  # by generation_config.json
+    sampling_defaults: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "TextRules":
+        # As in transformers, config.json stands in where there is no generation_config.json.
+        path = folder / "generation_config.json"
+        if path.exists():
+            generation = read_object(path)
+        else:
+            generation = {"eos_token_id": read_object(folder / "config.json").get("eos_token_id")}
+        return cls(Tokenizer(folder), frozenset(), {}).updated(generation)
+
+    def updated(self, generation_config: Mapping[str, Any]) -> "TextRules":
+        listed = generation_config.get("eos_token_id")
+        ids = frozenset(
+            i for i in (listed if isinstance(listed, list) else [listed]) if type(i) is int
+        )
+        return TextRules(self.tokenizer, ids or self.listed_eos, model_defaults(generation_config))
+
+    def eos_ids(self, vocab_size: int) -> frozenset[int]:
+        ids = (*self.listed_eos, self.tokenizer.eos_token_id)
+        return frozenset(token for token in ids if token is not None and 0 <= token < vocab_size)

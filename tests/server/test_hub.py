@@ -1,0 +1,100 @@
+"""Adapters from a stand-in hub on loopback, and live changes on two instances."""
+
+import hashlib
+import os
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from loraplex_client import NotFoundError, UnavailableError
+from tests.support.engines import GREEDY
+from tests.support.server import Server
+
+REPOS = {"good/full": "full", "good/q-v": "q-v", "private/wide": "wide"}
+
+
+@pytest.fixture(scope="module")
+def hub(tiny):
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            hub.asked.append(self.path)
+            repo, _, rest = self.path.lstrip("/").partition("/resolve/")
+            path = tiny.adapters / REPOS.get(repo, "absent") / rest.partition("/")[2]
+            body = path.read_bytes() if path.is_file() else b""
+            self.send_response(200 if body else 400 if repo == "good/broken" else 404)
+            if not body and repo != "good/broken":
+                self.send_header(
+                    "X-Error-Code", "EntryNotFound" if repo in REPOS else "RepoNotFound"
+                )
+            self.send_header("X-Repo-Commit", "1" * 40)
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.asked = []
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+@pytest.fixture(scope="module")
+def served(tiny, hub, tmp_path_factory):
+    home = tmp_path_factory.mktemp("hub")
+    live = tiny.copy(home)
+    env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(home)}
+    flags = ["--allow-hub", "good/*", "--adapter", "mine=private/wide", "--instances", "2"]
+    with Server.serve(live, *flags, "--pin", "q-v", env=env) as server, server.client() as client:
+        assert not hub.asked
+        yield live, client
+
+
+def assert_is(client, tiny, name, original):
+    """Asked often enough at once to reach both instances."""
+    with ThreadPoolExecutor(8) as pool:
+        jobs = [pool.submit(client.generate, [5], name, max_tokens=4, **GREEDY) for _ in range(16)]
+        for job in jobs:
+            tiny.judge.check(original, [5], job.result())
+
+
+def test_only_allowed_and_named_hub_adapters_are_fetched(tiny, hub, served):
+    _, client = served
+    for name in ("private/wide", "good/a/b"):
+        with pytest.raises(NotFoundError):
+            client.generate([5], name)
+    assert not hub.asked
+    assert_is(client, tiny, "good/full", "full")
+    assert_is(client, tiny, "good/q-v:0.5+mine:2", "q-v:0.5+wide:2")
+    with pytest.raises(NotFoundError, match="'good/absent', here or on the hub"):
+        client.generate([5], "good/absent")
+    with pytest.raises(UnavailableError, match="could not download adapter 'good/broken'"):
+        client.generate([5], "good/broken")
+
+
+def test_the_hub_is_off_by_default(client):
+    with pytest.raises(NotFoundError, match=r"^no adapter 'good/full'$"):
+        client.generate([5], "good/full")
+
+
+def test_changes_reach_every_instance_within_two_seconds(tiny, served):
+    live, client = served
+    shutil.copytree(tiny.adapters / "full", live.adapters / "x")
+    assert_is(client, tiny, "x", "full")
+    shutil.copytree(tiny.adapters / "wide", live.adapters / "x", dirs_exist_ok=True)  # old times
+    time.sleep(2)
+    assert_is(client, tiny, "x", "wide")
+    shutil.rmtree(live.adapters / "x")
+    for _ in range(4):
+        with pytest.raises(NotFoundError):
+            client.generate([5], "x")

@@ -61,7 +61,7 @@ def _attend(
         keys = tl.load(kv + slot[:, None] + channels, filled, 0.0)
         values = tl.load(kv + kv_heads * _PAGE_TOKENS * dim + slot[:, None] + channels, filled, 0.0)
         scores = scale * tl.dot(q, tl.trans(keys), input_precision="ieee")
-        if cap:
+        if cap > 0:
             scores = cap * (2 * tl.sigmoid(2 / cap * scores) - 1)  # cap * tanh(scores / cap)
         distance = (position + token)[:, None] - seen[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))

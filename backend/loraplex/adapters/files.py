@@ -4,14 +4,21 @@ import io
 import math
 import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.memory import reserve
 from loraplex.parsing import parse_object
+
+try:
+    # SHA-256 took over three times as long, and a third of the time to load an adapter.
+    from blake3 import blake3 as _new_hash
+except ImportError:  # `make gpu-check` runs with nothing installed
+    from hashlib import sha256 as _new_hash  # type: ignore[assignment]
 
 CONFIG_FILE = "adapter_config.json"
 # In order of preference. The last is mlx-lm's.
@@ -79,6 +86,15 @@ def read_bytes(path: Path) -> torch.Tensor:
     with path.open("rb") as file:
         buffer = reserve(os.fstat(file.fileno()).st_size)
         return buffer[: file.readinto(buffer.numpy().data)]
+
+
+def content_digest(files: Mapping[str, Any]) -> str:
+    """Of the names and the bytes."""
+    digest = _new_hash()
+    for name, content in files.items():
+        digest.update(f"{name} {len(content)} ".encode())
+        digest.update(content)
+    return digest.hexdigest()
 
 
 def parse_tensors(name: str, data: torch.Tensor) -> dict[str, torch.Tensor]:

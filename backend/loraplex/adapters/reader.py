@@ -1,11 +1,9 @@
 """Turns an adapter's folder into what the engine runs, using every tensor or refusing it all."""
 
-import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from loraplex.adapters.config import AdapterConfig, parse_config
 from loraplex.adapters.files import (
@@ -13,6 +11,7 @@ from loraplex.adapters.files import (
     TEXT_FILES,
     WEIGHTS_FILES,
     Stamp,
+    content_digest,
     parse_tensors,
     read_bytes,
 )
@@ -94,8 +93,19 @@ class AdapterReader:
             raise InvalidArgumentError(f"it has none of {', '.join(WEIGHTS_FILES)}. Copy it again")
         data = read_bytes(folder / stamp.weights_file)
         texts = {name: (folder / name).read_bytes() for name in TEXT_FILES if name in stamp}
-        saved = Saved(parse_tensors(stamp.weights_file, data), config, self.model)
+        with self.kernels.spare_a_core():
+            digest = content_digest({CONFIG_FILE: source, "weights": data.numpy(), **texts})
+            saved = Saved(parse_tensors(stamp.weights_file, data), config, self.model)
+            return self._build(digest, config, saved, texts, warnings)
 
+    def _build(
+        self,
+        digest: str,
+        config: AdapterConfig,
+        saved: Saved,
+        texts: dict[str, bytes],
+        warnings: tuple[str, ...],
+    ) -> Adapter:
         layers = LayerChanges(saved, config, self.model, self.base, self.kernels.storage_dtype)
         for module in self.model.modules[:-2]:
             (layers.add_norm if module.is_norm else layers.add_projection)(module)
@@ -113,11 +123,6 @@ class AdapterReader:
             tiled, layers.features, vocabulary.size, vocabulary.embedding, vocabulary.head
         )
 
-        digest = hashlib.sha256()
-        contents: dict[str, Any] = {CONFIG_FILE: source, "weights": data.numpy(), **texts}
-        for name, content in contents.items():
-            digest.update(f"{name} {len(content)} ".encode())
-            digest.update(content)
         text = self.text.read(texts)
         size = adaptation.num_bytes + tiled.table.nbytes + tiled.tile_entries.nbytes
         if text.tokenizer is not self.text.base.tokenizer:
@@ -127,7 +132,7 @@ class AdapterReader:
         )
         targets = tuple(sorted({module.name.rpartition(".")[2] for module in layers.adapted}))
         return Adapter(
-            digest.hexdigest(),
+            digest,
             adaptation,
             text,
             config.invocation,

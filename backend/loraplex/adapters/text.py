@@ -1,6 +1,5 @@
 """An adapter's own tokenizer, chat template and generation config."""
 
-import hashlib
 import tempfile
 import threading
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from loraplex.adapters.files import TEXT_FILES
+from loraplex.adapters.files import TEXT_FILES, content_digest
 from loraplex.errors import InvalidArgumentError
 from loraplex.models.tokenizer import VOCABULARY_FILES, TextRules, Tokenizer
 from loraplex.parsing import parse_object
@@ -28,7 +27,7 @@ class TextReader:
         self._folder = base_folder
         self.base = base
         self._lock = threading.Lock()
-        self._by_files: WeakValueDictionary[bytes, Tokenizer] = WeakValueDictionary()
+        self._by_files: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
 
     def read(self, files: Mapping[str, bytes]) -> TextRules:
         """The base's own object, if the files change nothing."""
@@ -37,8 +36,7 @@ class TextReader:
             rules = rules.updated(parse_object(generation, _GENERATION))
         # Alone, files such as added_tokens.json are leftovers that transformers could not load.
         if files.keys() & {*VOCABULARY_FILES, _SETTINGS, _TEMPLATE, "special_tokens_map.json"}:
-            hashes = sorted((name, hashlib.sha256(data).digest()) for name, data in files.items())
-            key = hashlib.sha256(repr(hashes).encode()).digest()
+            key = content_digest(files)
             with self._lock:
                 tokenizer = self._by_files.get(key) or self._load(files)
                 self._by_files[key] = tokenizer

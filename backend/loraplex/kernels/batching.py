@@ -117,7 +117,8 @@ def _lora_batch(
     groups: Mapping[A, list[int]], sent: dict[str, torch.Tensor], chunk_rows: int
 ) -> LoraBatch:
     max_blocks = max(1, *(adapter.placed.max_blocks for adapter in groups))
-    return LoraBatch(sent["rows"], sent["chunks"].view(-1, 3), chunk_rows, max_blocks)
+    tables = tuple(adapter.placed.table for adapter in groups)
+    return LoraBatch(sent["rows"], sent["chunks"].view(-1, 3), chunk_rows, max_blocks, tables)
 
 
 def static_size(num_rows: int, num_pages: int) -> int:

@@ -1,6 +1,7 @@
 """The operations that a decoder is made of. Activations are contiguous, one row for each token."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch.nn import functional
@@ -26,6 +27,10 @@ class Kernels(ABC):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype  # of activations and the KV cache
+
+    def spare_a_core(self) -> AbstractContextManager[None]:
+        """For another thread to enter while it computes beside the engine."""
+        return nullcontext()
 
     def storage_dtype(self, stored: torch.dtype) -> torch.dtype:
         """The dtype in which this back end keeps a matrix that a file holds as `stored`."""

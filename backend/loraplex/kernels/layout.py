@@ -106,6 +106,7 @@ class LoraBatch:
     chunks: torch.Tensor
     chunk_rows: int  # no chunk is longer
     max_blocks: int  # no target of these adapters has more rank blocks
+    tables: tuple[torch.Tensor, ...]  # held, so that those addresses stay good
 
 
 @dataclass(frozen=True)

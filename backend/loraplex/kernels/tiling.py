@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +15,8 @@ from loraplex.kernels.memory import reserve
 
 # Tiles start on a cache line.
 _TILE_ALIGN = 64
-# The bits that are all set in NaN and infinity, for each of layout.DTYPES.
-_EXPONENTS = (0x7F800000, 0x7F80, 0x7C00)
+# The bits that are all set in NaN and infinity.
+_EXPONENTS = {torch.float32: 0x7F800000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class TiledAdapter:
 
 
 class PlacedAdapter:
-    """The table of an adapter in the pool. A step holds only its address, so keep this alive."""
+    """The table of an adapter in the pool."""
 
     def __init__(self, table: np.ndarray, num_targets: int, device: torch.device) -> None:
         self.host_table = table
@@ -104,7 +105,7 @@ def tile_adapter(
         cutter.add_delta(target, lora)
     for target, affine in (affines or {}).items():
         cutter.table[target * layout.HEADER_SIZE + layout.AFFINE] = len(cutter.table)
-        cutter.add_tiles(target, affine, 0, 2, transposed=False)
+        cutter.add_tiles(target, _Source.of(affine), 0, 2)
 
     image = reserve(_round_up(cutter.end, page.num_bytes))
     bad = cut_tiles(image.data_ptr(), np.array(cutter.cuts, np.int64).reshape(-1, 9))
@@ -114,8 +115,27 @@ def tile_adapter(
     return TiledAdapter(image.view(-1, page.num_bytes), table, entries, num_targets)
 
 
+class _Source(NamedTuple):
+    """A matrix as plain integers, which are far quicker to work with than a tensor."""
+
+    address: int
+    row_step: int
+    column_step: int
+    width: int
+    itemsize: int
+    exponent: int
+
+    @classmethod
+    def of(cls, matrix: torch.Tensor, *, transposed: bool = False) -> "_Source":
+        row_step, column_step = matrix.stride()[:: -1 if transposed else 1]
+        width, dtype = matrix.shape[not transposed], matrix.dtype
+        return cls(
+            matrix.data_ptr(), row_step, column_step, width, dtype.itemsize, _EXPONENTS[dtype]
+        )
+
+
 class _Cutter:
-    """Plans the tiles with plain integers. A kernel then copies them all, without the GIL."""
+    """Plans the tiles. A kernel then copies them all, without the GIL."""
 
     def __init__(self, num_targets: int, page: PageShape) -> None:
         self._page_bytes, self._tile_width = page.num_bytes, page.tile_width
@@ -129,31 +149,27 @@ class _Cutter:
         (rank, depth), dtype = lora.a.shape, layout.DTYPES.index(lora.a.dtype)
         (scale,) = struct.unpack("i", np.float32(lora.scale).tobytes())
         starts = range(0, rank, layout.RANK_BLOCK)
+        a, b = _Source.of(lora.a), _Source.of(lora.b, transposed=True)
         for start in starts:
             count = min(layout.RANK_BLOCK, rank - start)
             table += (count, scale, dtype, 0)
-            self.add_tiles(target, lora.a, start, count, transposed=False)
-            self.add_tiles(target, lora.b, start, count, transposed=True)
+            self.add_tiles(target, a, start, count)
+            self.add_tiles(target, b, start, count)
         if lora.bias is not None:
             table += (1, scale, dtype, 1, *[0] * -(-depth // self._tile_width))
-            self.add_tiles(target, lora.bias[None], 0, 1, transposed=False)
+            self.add_tiles(target, _Source.of(lora.bias[None]), 0, 1)
         count, header = len(starts) + (lora.bias is not None), target * layout.HEADER_SIZE
         table[header : header + layout.AFFINE] = (first, count, (len(table) - first) // count)
 
-    def add_tiles(
-        self, target: int, matrix: torch.Tensor, start: int, count: int, *, transposed: bool
-    ) -> None:
-        """Rows [start, start + count) of the matrix, or of its transpose."""
-        row_step, column_step = matrix.stride()[:: -1 if transposed else 1]
-        width, dtype = matrix.shape[not transposed], matrix.dtype
-        itemsize, exponent = dtype.itemsize, _EXPONENTS[layout.DTYPES.index(dtype)]
-        address = matrix.data_ptr() + start * row_step * itemsize
+    def add_tiles(self, target: int, matrix: _Source, start: int, count: int) -> None:
+        """Its rows [start, start + count)."""
+        address, row_step, column_step, width, itemsize, exponent = matrix
         for column in range(0, width, self._tile_width):
             columns = min(self._tile_width, width - column)
             size = count * _round_up(columns, layout.ROW_ALIGN) * itemsize
             if self.end % self._page_bytes + size > self._page_bytes:
                 self.end = _round_up(self.end, self._page_bytes)
-            source = address + column * column_step * itemsize
+            source = address + (start * row_step + column * column_step) * itemsize
             self.cuts += (self.end, source, row_step, column_step, count, columns)
             self.cuts += (itemsize, exponent, target)
             self.tile_entries.append(len(self.table))

@@ -1,5 +1,9 @@
 """The CPU back end: weights keep their stored precision, and all arithmetic is fp32."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 
@@ -26,8 +30,24 @@ class CpuKernels(Kernels):
 
     def __init__(self, threads: int) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
-        self.threads = threads
+        self.threads = self._all_threads = threads
+        self._spared = 0
+        self._lock = threading.Lock()
         self._arena = Arena()
+
+    @contextmanager
+    def spare_a_core(self) -> Iterator[None]:
+        # Every kernel ends on a barrier, so one thread without a core would hold up all the rest.
+        self._spare(1)
+        try:
+            yield
+        finally:
+            self._spare(-1)
+
+    def _spare(self, change: int) -> None:
+        with self._lock:
+            self._spared += change
+            self.threads = max(1, self._all_threads - self._spared)
 
     def storage_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if stored in DTYPES else torch.float32

@@ -35,6 +35,8 @@ _SHRINK_ROWS, _SHRINK_RANKS = (6, 4) if LANES == 16 else (2, 4)
 _EXPAND_ROWS, _EXPAND_VECTORS = (6, 4) if LANES == 16 else (6, 2)
 _EXPAND_COLUMNS = _EXPAND_VECTORS * LANES
 _HIDDEN_SIZE = MAX_CHUNK_ROWS * RANK_BLOCK
+# Tiles lie in the order of their use, so prefetching runs straight on, this many bytes ahead.
+_LEAD = 16384
 _ITEMSIZES = tuple(dtype.itemsize for dtype in DTYPES)
 
 _shrink_tile = dot_tile(_SHRINK_ROWS, _SHRINK_RANKS)
@@ -55,8 +57,7 @@ def _shrink(
     stride, itemsize = -(-columns // ROW_ALIGN) * ROW_ALIGN, _ITEMSIZES[dtype]
     for r in range(0, rank, _SHRINK_RANKS):
         weights = tile + r * stride * itemsize
-        # Tiles lie in the order of their use, so what follows in memory is what is read next.
-        ahead = (weights + 2 * _SHRINK_RANKS * stride * itemsize, _SHRINK_RANKS * LANES * itemsize)
+        ahead = (weights + _LEAD, _SHRINK_RANKS * LANES * itemsize)
         for row in range(0, num_rows, _SHRINK_ROWS):
             _shrink_tile(
                 (hidden + (row * RANK_BLOCK + r), RANK_BLOCK),
@@ -83,7 +84,7 @@ def _expand(
     stride, itemsize = -(-columns // ROW_ALIGN) * ROW_ALIGN, _ITEMSIZES[dtype]
     for column in range(0, columns, _EXPAND_COLUMNS):
         weights = tile + column * itemsize
-        ahead = (weights + 2 * _EXPAND_COLUMNS * itemsize, stride * itemsize)
+        ahead = (tile + column * rank * itemsize + _LEAD, _EXPAND_COLUMNS * itemsize)
         for row in range(0, num_rows, _EXPAND_ROWS):
             _expand_tile(
                 (y[0] + column, y[1], y[2] + row),

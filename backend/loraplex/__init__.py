@@ -1,6 +1,6 @@
 """Loraplex serves many LoRA adapters from one copy of a base model.
 
-The names below are the whole public API. docs/library.md shows them in use.
+The names below are the whole public API. docs/client.md shows them in use.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -10,7 +10,7 @@ from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 from tritonclient.utils import serialize_byte_tensor
 
 from loraplex_client.errors import LoraplexError, UnreachableError, error_from_message
-from loraplex_client.inputs import Inputs
+from loraplex_client.inputs import Inputs, is_loopback
 from loraplex_client.results import Tensors
 
 _OPTIONS = [
@@ -25,7 +25,7 @@ _OPTIONS = [
 class GrpcTransport:
     def __init__(self, address: str, model: str, timeout: float | None) -> None:
         self._address, self._model, self._timeout = address, model, timeout
-        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        self._channel = grpc.insecure_channel(address, _options(address))
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def call(self, inputs: Inputs) -> Generator[Tensors, None, None]:
@@ -58,7 +58,7 @@ class AsyncGrpcTransport:
     def _stub(self) -> Any:
         # A channel belongs to the event loop that runs when it is made, so it waits for one.
         if self._channel is None:
-            self._channel = grpc.aio.insecure_channel(self._address, _OPTIONS)
+            self._channel = grpc.aio.insecure_channel(self._address, _options(self._address))
             self._made_stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         return self._made_stub
 
@@ -83,6 +83,10 @@ class AsyncGrpcTransport:
     async def close(self) -> None:
         if self._channel is not None:
             await self._channel.close()
+
+
+def _options(address: str) -> list[tuple[str, int]]:
+    return [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(address)))]
 
 
 def _request(model: str, inputs: Inputs) -> Any:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import httpx
 
 from loraplex_client.errors import LoraplexError, UnreachableError, error_from_message
-from loraplex_client.inputs import Inputs
+from loraplex_client.inputs import Inputs, is_loopback
 from loraplex_client.results import Tensors
 
 
@@ -94,6 +94,7 @@ class _Body:
 def _options(url: str, model: str, timeout: float | None) -> dict[str, Any]:
     return {
         "base_url": f"{url}/v2/models/{quote(model)}",
+        "trust_env": not is_loopback(url),
         "timeout": httpx.Timeout(timeout, connect=10),
         # Each request holds a connection while it runs, so a limit would cap the batch.
         "limits": httpx.Limits(max_connections=None),

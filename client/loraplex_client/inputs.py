@@ -1,9 +1,11 @@
 """Turns a call's arguments into the model's inputs, and a URL into its transport."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
+from urllib.parse import urlsplit
 
 from loraplex_client.errors import InvalidArgumentError
 
@@ -22,6 +24,12 @@ def split_url(url: str) -> tuple[bool, str]:
     if scheme not in ("", "grpc", "http", "https"):
         raise InvalidArgumentError(f"the URL must start with grpc://, http:// or https://: {url}")
     return (True, f"{scheme}://{address}") if scheme.startswith("http") else (False, address)
+
+
+def is_loopback(address: str) -> bool:
+    """Then no proxy that the environment names could reach it."""
+    host = urlsplit(address if "://" in address else f"//{address}").hostname or ""
+    return host in ("localhost", "::1") or re.fullmatch(r"127(\.\d+){3}", host) is not None
 
 
 def generation_inputs(

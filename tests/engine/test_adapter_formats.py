@@ -181,6 +181,22 @@ def test_a_template_alone(engine, tiny, copy, file):
         engine.generate([greedy([5], f"{folder.name}:1+{folder.name}/other:1")])
 
 
+def test_a_named_template_for_tools_and_one_charge_for_equal_tokenizers(tiny, copy):
+    folder = copy("q-v")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.model)
+    tokenizer.chat_template = {"default": "the", "tool_use": "fox"}
+    tokenizer.save_pretrained(folder)
+    twin = shutil.copytree(folder, folder / "twin")
+    with make_engine(tiny) as engine:
+        sizes = []
+        for name in ("q-v", folder.name, f"{folder.name}/{twin.name}"):
+            chats = (Request(messages=CHAT, tools=tools, adapter=name) for tools in (None, [{}]))
+            texts = [tokenizer.decode(engine.tokenize(chat)) for chat in chats]
+            sizes.append(engine.info()["host_cache_bytes"])
+    assert texts == ["the", "fox"]
+    assert sizes[2] - sizes[1] == sizes[0] < sizes[1] - sizes[0]
+
+
 @pytest.mark.parametrize("whole", [True, False])
 def test_copied_tokenizer_files_change_nothing_and_cost_nothing(tiny, copy, whole):
     folder = copy("team/mlp")

@@ -51,6 +51,23 @@ def test_a_full_queue_refuses_and_then_recovers(tiny):
         check_staggered(engine, tiny.judge, [greedy([3])])
 
 
+def test_a_burst_cannot_pass_the_queues_bound_but_generate_feeds_it_in(tiny):
+    with make_engine(tiny, max_queue=2) as engine:
+        assert len(engine.generate([greedy([3]) for _ in range(9)])) == 9
+        engine.step(0)
+        engine.submit(greedy([3]))
+        engine.submit(greedy([3]))
+        with pytest.raises(UnavailableError):
+            engine.submit(greedy([3]))
+
+
+def test_a_request_can_be_tried_again_after_its_neighbour_failed(tiny, engine):
+    good = greedy([3], max_tokens=200)
+    with pytest.raises(InvalidArgumentError):
+        engine.generate([good, greedy([-1])])
+    tiny.judge.check(None, [3], engine.generate([good])[0][0])
+
+
 def test_only_what_cannot_fit_the_empty_pool_is_refused(tiny):
     with make_engine(tiny, memory="24KiB") as engine:
         assert engine.info()["pages"] == 4

@@ -100,6 +100,37 @@ def test_a_half_written_replacement_does_not_displace_a_working_version(tiny, li
             engine.generate([greedy([5], "x")])
 
 
+def test_a_cold_adapter_is_not_read_between_its_new_config_and_its_new_weights(tiny, live):
+    new, folder = tiny.adapters / "wide", live.adapters / "x"
+    with make_engine(live) as engine:
+        settle()
+        shutil.copy(new / "adapter_config.json", folder)
+        threading.Timer(0.2, shutil.copy, [new / "adapter_model.safetensors", folder]).start()
+        assert_is(engine, tiny, "x", "wide")
+
+
+def test_a_folder_that_never_comes_to_rest_still_moves_on(live):
+    with make_engine(live) as engine:
+        digests = set()
+        for alpha in range(1, 8):
+            edit_config(live.adapters / "x", lora_alpha=alpha)
+            digests.add(engine.generate([greedy([5], "x", 1)])[0][0].adapter_digest)
+            time.sleep(0.3)
+    assert len(digests) > 1
+
+
+def test_an_adapter_replaced_while_its_request_waits_for_room_is_served(tiny, live):
+    with make_engine(live, host_cache="100KiB") as engine:
+        engine.submit(greedy([5], "full", 50))
+        step_until(engine, lambda _: engine.info()["running"])
+        engine.submit(waiting := greedy(PROMPT, "x"))
+        time.sleep(0.1)
+        shutil.copytree(tiny.adapters / "wide", live.adapters / "x", dirs_exist_ok=True)
+        last = step_until(engine, lambda updates: len(updates) == 2)[-1]
+    assert last.request is waiting
+    tiny.judge.check("wide", PROMPT, last.outputs[0])
+
+
 def test_a_preempted_request_finishes_on_its_version_after_the_files_are_gone(tiny, live):
     with make_engine(live, memory="340KiB", host_cache="200KiB") as engine:
         old, young = greedy(random_prompt(9), None, 300), greedy(PROMPT, "x", 250)

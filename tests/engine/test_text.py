@@ -123,6 +123,8 @@ def test_the_three_prompt_forms_agree(tiny, engine):
         ({"input_ids": [-1]}, "token id -1, outside the vocabulary"),
         ({"input_ids": [3] * CONTEXT}, f"no room .* context of {CONTEXT}"),
         ({"input_ids": [3] * 300, "sampling": {"max_tokens": 21}}, "exceed the model's context"),
+        ({"text": "fox " * 10**7}, f"context: it has over {CONTEXT} tokens"),
+        ({"text": "a", "sampling": {"n": 99, "logprobs": 99}}, "limit is 1000000"),
         ({"messages": []}, "one or more objects"),
         ({"messages": {"role": "user"}}, "one or more objects"),
         ({"messages": [{"content": "a"}]}, r"messages\[0\] has no role"),

@@ -53,6 +53,7 @@ VARIANTS = {
     "ends-without-copy": (ENDS, {"save_embedding_layers": False}),
     "ends-grown": (ENDS, GROWN),
     "altered-copy": ({"target_modules": ["embed_tokens"]}, {"alter": shift_embedding}),
+    "ends-tied-regex": ({"target_modules": r".*\.(embed_tokens|q_proj)"} | TIED, {}),
     "saved-embedding": ({"modules_to_save": ["embed_tokens"]}, {}),
     "saved-head": ({"modules_to_save": ["lm_head"]}, {"dtype": torch.float16}),
     "saved-tied": ({"modules_to_save": ["embed_tokens", "lm_head"]} | TIED, {}),
@@ -91,6 +92,9 @@ FUSED = {
         "dora": (LINEAR | {"use_dora": True}, {}),
         "biases": (LINEAR | {"bias": "all", "lora_bias": True}, {}),
         "saved": ({"modules_to_save": ["ln_f", "ln_1", "wte"], "bias": "all"}, {}),
+        "untied-lora": ({"target_modules": ["wte", "c_attn"]} | TIED, {}),
+        "untied-saved": ({"modules_to_save": ["wte"]} | TIED, {}),
+        "tokens": ({"trainable_token_indices": {"wte": [5, 7], "lm_head": [5, 7]}}, {}),
         "ends": ({"target_modules": ["wte", "lm_head", "c_fc"]}, {}),
     },
     "phi3": {

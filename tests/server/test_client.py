@@ -121,6 +121,14 @@ def test_errors_are_typed(server, client, scheme):
             client.generate(prompt)
 
 
+def test_loopback_goes_round_a_proxy(server, scheme, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_ports(1)[0]}")
+    with server.client(scheme) as client:
+        assert client.is_ready()
+
+
 def test_an_absent_server_is_unreachable(scheme):
     with Client(f"{scheme}://127.0.0.1:{free_ports(1)[0]}") as client:
         assert not client.is_ready()

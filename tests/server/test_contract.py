@@ -132,6 +132,12 @@ def test_a_flood_of_error_statuses_does_not_crash_triton(server):
         assert all("no adapter" in job.result()[0][1].message() for job in jobs)
 
 
+def test_a_parameter_that_is_not_utf8_is_invalid(server):
+    url = f"{server.url('http')}/v2/models/loraplex/generate"
+    response = httpx.post(url, content=b'{"text_input": "a", "stop": "\xff"}')
+    assert response.json()["error"].startswith("INVALID_ARG: the request's parameters")
+
+
 def test_a_list_of_prompts_is_refused(server):
     response = post(server, {"text_input": ["a", "b"]})
     assert response.status_code == 400

@@ -30,6 +30,7 @@ _HARMLESS = {
 }
 # The others change the base weights that the adapter is then trained on.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+_TIED = ("embed_tokens", "lm_head")
 _CLASSIFIERS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
@@ -70,6 +71,20 @@ class AdapterConfig:
 
     def saves(self, module: str) -> bool:
         return any(f".{name}." in f".{module}." for name in self.modules_to_save)
+
+    @property
+    def ties_saved(self) -> bool:
+        """Whether a tied head follows a saved embedding. PEFT goes by these two names alone."""
+        return self.ties_weights and any(
+            n.rpartition(".")[2] in _TIED for n in self.modules_to_save
+        )
+
+    @property
+    def ties_lora(self) -> bool:
+        """Whether a tied head shares the embedding's LoRA."""
+        names = self.target_modules or []
+        ends = names if isinstance(names, str) else [name.rpartition(".")[2] for name in names]
+        return self.ties_weights and not self.ties_saved and any(_matches(ends, n) for n in _TIED)
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         rank = _look_up(self.rank_pattern, module, self.rank)

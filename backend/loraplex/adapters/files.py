@@ -23,7 +23,10 @@ except ImportError:  # `make gpu-check` runs with nothing installed
 CONFIG_FILE = "adapter_config.json"
 # In order of preference. The last is mlx-lm's.
 WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+# The one named template that transformers picks by itself, when a request has tools.
+TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TEXT_FILES = (
+    TOOLS_TEMPLATE,
     "added_tokens.json",
     "chat_template.jinja",
     "generation_config.json",
@@ -34,7 +37,7 @@ TEXT_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
-_WATCHED = frozenset((CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES))
+_WATCHED = (CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES)
 # Files that changed more lately than this may be part of a copy that is still going on.
 SETTLE_SECONDS = 1.0
 
@@ -57,10 +60,10 @@ class Stamp(dict[str, FileStamp]):
     def of(cls, folder: Path) -> "Stamp":
         stamp = cls()
         try:
-            names = _WATCHED.intersection(os.listdir(folder))  # noqa: PTH208
+            names = set(os.listdir(folder))  # noqa: PTH208
         except OSError:
             return stamp
-        for name in sorted(names):
+        for name in (name for name in _WATCHED if name.partition("/")[0] in names):
             try:
                 s = (folder / name).stat()
             except OSError:
@@ -77,8 +80,15 @@ class Stamp(dict[str, FileStamp]):
         return self[self.weights_file].size if self.weights_file else 0
 
     def is_settled(self) -> bool:
+        return not any(self._fresh())
+
+    def is_partly_fresh(self) -> bool:
+        """As in the middle of an overwrite, when a new config may lie beside old weights."""
+        return len(set(self._fresh())) == 2
+
+    def _fresh(self) -> list[bool]:
         now = time.time()
-        return all(abs(now - file.changed / 1e9) >= SETTLE_SECONDS for file in self.values())
+        return [abs(now - file.changed / 1e9) < SETTLE_SECONDS for file in self.values()]
 
 
 def read_bytes(path: Path) -> torch.Tensor:

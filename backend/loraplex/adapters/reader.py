@@ -46,7 +46,8 @@ class Adapter:
     unmixable: str | None  # why it is no sum of deltas, if it is not
     targets: tuple[str, ...]  # the last parts of the adapted modules' names
     warnings: tuple[str, ...]
-    num_bytes: int  # in host memory
+    num_bytes: int  # in host memory, without its tokenizer
+    tokenizer_bytes: int  # 0 for the base model's
 
 
 @dataclass(frozen=True)
@@ -125,21 +126,21 @@ class AdapterReader:
 
         text = self.text.read(texts)
         size = adaptation.num_bytes + tiled.table.nbytes + tiled.tile_entries.nbytes
-        if text.tokenizer is not self.text.base.tokenizer:
-            size += _TOKENIZER_GROWTH * sum(map(len, texts.values()))
+        own_tokenizer = text.tokenizer is not self.text.base.tokenizer
         unmixable = (
             "is an activated LoRA" if config.invocation else next(iter(layers.replaced), None)
         )
         targets = tuple(sorted({module.name.rpartition(".")[2] for module in layers.adapted}))
         return Adapter(
-            digest,
-            adaptation,
-            text,
-            config.invocation,
-            unmixable,
-            targets,
-            warnings,
-            size,
+            digest=digest,
+            adaptation=adaptation,
+            text=text,
+            invocation=config.invocation,
+            unmixable=unmixable,
+            targets=targets,
+            warnings=warnings,
+            num_bytes=size,
+            tokenizer_bytes=own_tokenizer * _TOKENIZER_GROWTH * sum(map(len, texts.values())),
         )
 
 

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from loraplex.adapters.files import CONFIG_FILE, Stamp
-from loraplex.adapters.reader import AdapterReader
+from loraplex.adapters.reader import Adapter, AdapterReader
 from loraplex.adapters.versions import Version
 
 _SWEEP_SECONDS, _SWEEP_FOLDERS = 0.5, 256
@@ -45,7 +45,8 @@ class AdapterStore:
         self._lock = threading.Lock()
         self._latest: OrderedDict[Path, Version] = OrderedDict()  # least lately swept first
         self._idle: dict[Version, None] = {}  # least lately used first
-        self._idle_bytes = self._num_granted = 0
+        self._tokenizers: dict[object, tuple[int, int]] = {}  # users, and bytes
+        self._num_granted = 0
         self._queue: deque[Claim] = deque()
         self._closed = threading.Event()
         threading.Thread(target=self._sweep, name="loraplex-sweeper", daemon=True).start()
@@ -89,36 +90,36 @@ class AdapterStore:
                 found = {
                     folder: self._find(folder, stamp) for folder, stamp in claim.stamps.items()
                 }
-                need = sum(
-                    version.num_bytes * (version in self._idle)
-                    if version
-                    else claim.stamps[folder].weights_bytes
-                    for folder, version in found.items()
-                )
+                need = sum(claim.stamps[f].weights_bytes for f in found if found[f] is None)
+                self._evict(self.capacity - need, sparing=found.values())
                 # A lone request may pass the bound, or an adapter that large could never run.
-                held = self.num_bytes - self._idle_bytes
-                if need and self._num_granted and held + need > self.capacity:
+                if need and self._num_granted and self.num_bytes + need > self.capacity:
                     break
                 self._num_granted += 1
                 for folder, known in found.items():
                     version = claim.versions[folder] = known or self._start(
                         folder, claim.stamps[folder]
                     )
-                    self._wake(version)
+                    self._idle.pop(version, None)
                     version.users += 1
                     if version.loading:
                         version.waiters.append(partial(_notify, claim))
                 _notify(claim)
             self._queue.popleft()
-        while self.num_bytes > self.capacity and self._idle:
-            self._drop(next(iter(self._idle)))
+        self._evict(self.capacity)
+
+    def _evict(self, limit: int, sparing: Collection[Version | None] = ()) -> None:
+        while self.num_bytes > limit:
+            if (oldest := next((v for v in self._idle if v not in sparing), None)) is None:
+                return
+            self._drop(oldest)
 
     def _find(self, folder: Path, stamp: Stamp) -> Version | None:
         version = self._latest.get(folder)
         return version if version and version.serves(stamp) else None
 
     def _start(self, folder: Path, stamp: Stamp) -> Version:
-        version = Version(folder, stamp, stamp.weights_bytes, stamp.is_settled())
+        version = Version(folder, stamp, stamp.weights_bytes)
         old, self._latest[folder] = self._latest.get(folder), version
         if old is not None:
             version.stand_in, version.digest = old.adapter or old.stand_in, old.digest
@@ -133,6 +134,8 @@ class AdapterStore:
         with self._lock:
             size = adapter.num_bytes if adapter else 0
             self.num_bytes += size - version.num_bytes
+            if adapter:
+                self._count_tokenizer(adapter, 1)
             version.adapter, version.num_bytes, version.stand_in = adapter, size, None
             version.digest, version.loading = adapter.digest if adapter else None, False
             while version.waiters:
@@ -146,21 +149,28 @@ class AdapterStore:
             return
         if self._latest.get(version.folder) is not version:
             self._drop(version)
-        elif version.folder not in self.pinned and version not in self._idle:
-            self._idle[version] = None
-            self._idle_bytes += version.num_bytes
-
-    def _wake(self, version: Version) -> None:
-        if version in self._idle:
-            del self._idle[version]
-            self._idle_bytes -= version.num_bytes
+        elif version.folder not in self.pinned:
+            self._idle.setdefault(version)
 
     def _drop(self, version: Version) -> None:
-        assert version.adapter is not None
-        self._wake(version)
-        self.on_drop(version.adapter.digest)
+        adapter = version.adapter
+        assert adapter is not None
+        self._idle.pop(version, None)
         self.num_bytes -= version.num_bytes
+        self._count_tokenizer(adapter, -1)
         version.adapter, version.num_bytes = None, 0
+        # A pinned folder with the same content shares its copy in the pool.
+        pins = (self._latest.get(folder) for folder in self.pinned)
+        if not any(pin and pin.adapter and pin.digest == adapter.digest for pin in pins):
+            self.on_drop(adapter.digest)
+
+    def _count_tokenizer(self, adapter: Adapter, change: int) -> None:
+        """Adapters with equal files share one tokenizer, which counts once."""
+        tokenizer = adapter.text.tokenizer
+        users, size = self._tokenizers.pop(tokenizer, (0, adapter.tokenizer_bytes))
+        self.num_bytes += size * (bool(users + change) - bool(users))
+        if users + change:
+            self._tokenizers[tokenizer] = (users + change, size)
 
     def _sweep(self) -> None:
         """Frees adapters whose folders are gone, which no request will come and find out."""

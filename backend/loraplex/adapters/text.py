@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from loraplex.adapters.files import TEXT_FILES, content_digest
+from loraplex.adapters.files import TEXT_FILES, TOOLS_TEMPLATE, content_digest
 from loraplex.errors import InvalidArgumentError
 from loraplex.models.tokenizer import VOCABULARY_FILES, TextRules, Tokenizer
 from loraplex.parsing import parse_object
@@ -45,8 +45,8 @@ class TextReader:
 
     @cached_property
     def _base_files(self) -> dict[str, Path]:
-        paths = (self._folder / name for name in (*TEXT_FILES, "config.json"))
-        return {path.name: path.absolute() for path in paths if path.exists()}
+        paths = {name: self._folder / name for name in (*TEXT_FILES, "config.json")}
+        return {name: path.absolute() for name, path in paths.items() if path.exists()}
 
     def _load(self, files: Mapping[str, bytes]) -> Tokenizer:
         """From the bytes that were digested, with the base's files for what they lack."""
@@ -55,7 +55,10 @@ class TextReader:
             left_out |= {*VOCABULARY_FILES, "merges.txt", "added_tokens.json"}
         if _SETTINGS in files:  # which may hold a template and special tokens itself
             left_out |= {_TEMPLATE, "special_tokens_map.json"}
+        if files.keys() & {_SETTINGS, _TEMPLATE}:
+            left_out.add(TOOLS_TEMPLATE)
         with tempfile.TemporaryDirectory(prefix="loraplex-") as scratch:
+            Path(scratch, TOOLS_TEMPLATE).parent.mkdir()
             for name, data in files.items():
                 Path(scratch, name).write_bytes(data.removeprefix(b"\xef\xbb\xbf"))
             for name in self._base_files.keys() - left_out:

@@ -1,15 +1,18 @@
 """What is known of one state of an adapter's folder, and reading it."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from loraplex.adapters.files import Stamp
+from loraplex.adapters.files import SETTLE_SECONDS, Stamp
 from loraplex.adapters.reader import Adapter, AdapterReader, UnsupportedError
 from loraplex.errors import InvalidArgumentError
 
 log = logging.getLogger(__name__)
+
+_ATTEMPTS = 3
 
 
 @dataclass(eq=False)
@@ -19,7 +22,8 @@ class Version:
     folder: Path
     stamp: Stamp
     num_bytes: int  # counted against the host cache. A guess until it is read
-    trusted: bool  # if not, it is read again: its files were still changing, or the read failed
+    trusted: bool = False  # if not, it is read again: its files were fresh, or the read failed
+    doubted: float = 0.0  # when its folder was first seen changing
     stand_in: Adapter | None = None  # the version before, to serve if this one is broken
     loading: bool = True
     adapter: Adapter | None = None
@@ -32,16 +36,35 @@ class Version:
         """Whether a request that finds the folder like that gets this version."""
         if not self.loading and self.adapter is None and self.fault is None:
             return False  # evicted
-        same = stamp == self.stamp
-        if stamp.is_settled():
-            return same and (self.trusted or (self.loading and self.stamp.is_settled()))
-        # In mid-copy a new config may lie beside old weights, and the pair would load.
-        return self.adapter is not None or (same and self.loading)
+        if stamp == self.stamp:
+            return self.trusted or self.loading or (bool(self.adapter) and not stamp.is_settled())
+        if self.adapter is None or stamp.is_settled():
+            return False
+        # A copy may be going on. Files that never come to rest are read all the same.
+        self.doubted = self.doubted or time.monotonic()
+        return time.monotonic() - self.doubted < SETTLE_SECONDS
 
     def read(self, reader: AdapterReader) -> Adapter | None:
         """Sets `fault` if the files cannot be served, and returns what to serve."""
+        for _ in range(_ATTEMPTS):
+            self.stamp = _stamp_at_rest(self.folder)
+            self.trusted, self.fault = self.stamp.is_settled(), None
+            adapter = self._attempt(reader)
+            if Stamp.of(self.folder) == self.stamp:
+                break
+        else:
+            self.fault, self.trusted = "its files keep changing. Try again", False
+            adapter = self.stand_in
+        if adapter is not None and self.fault:
+            log.warning("%s stays at its earlier version: %s", self.folder, self.fault)
+        elif adapter is not None and adapter.digest != self.digest:
+            for warning in adapter.warnings:
+                log.warning("the adapter in %s: %s", self.folder, warning)
+        return adapter
+
+    def _attempt(self, reader: AdapterReader) -> Adapter | None:
         try:
-            adapter = reader.read(self.folder, self.stamp)
+            return reader.read(self.folder, self.stamp)
         except UnsupportedError as error:
             self.fault = str(error)
             return None
@@ -53,12 +76,12 @@ class Version:
         except Exception as error:
             log.exception("reading the adapter in %s failed", self.folder)
             self.fault, self.trusted = f"{type(error).__name__}: {error}", False
-        else:
-            if Stamp.of(self.folder) == self.stamp:
-                for warning in adapter.warnings if adapter.digest != self.digest else ():
-                    log.warning("the adapter in %s: %s", self.folder, warning)
-                return adapter
-            self.fault, self.trusted = "its files changed while they were read. Try again", False
-        if self.stand_in is not None:
-            log.warning("%s stays at its earlier version: %s", self.folder, self.fault)
         return self.stand_in
+
+
+def _stamp_at_rest(folder: Path) -> Stamp:
+    """Gives an overwrite that has reached only some of the files a moment to reach the rest."""
+    deadline = time.monotonic() + SETTLE_SECONDS
+    while (stamp := Stamp.of(folder)).is_partly_fresh() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return stamp

@@ -68,7 +68,7 @@ class VocabularyChanges:
                     shape = (*tensor.shape[:1], self._model.hidden_size)
                     found[module] = self._saved.require(module, part, *shape)
         tied = self._model.tied_head
-        for found, share in ((shared, tied), (own, tied and self._config.ties_weights)):
+        for found, share in ((shared, tied), (own, tied and self._config.ties_saved)):
             if share and found:
                 # They are one parameter in PEFT, and the head is loaded last.
                 found[embedding] = found[head] = found[head if head in found else embedding]
@@ -80,14 +80,13 @@ class VocabularyChanges:
     def _take_rows(self) -> dict[Module, Rows]:
         embedding, head = self._model.embedding, self._model.head
         rows = {}
-        for name, ids in self._config.trainable_tokens.items():
-            named = [m for m in (embedding, head) if f".{m.name}".endswith(f".{name}")]
-            module = named[0] if named else embedding
-            if (
-                module is head
-                and self._saved.peek(head, "token rows") is None
-                and embedding in rows
-            ):
+        listed = {
+            head if name == head.name else embedding: ids
+            for name, ids in self._config.trainable_tokens.items()
+        }
+        for module in (embedding, head):
+            ids = listed.get(module)
+            if module is head and self._model.tied_head and ids == listed.get(embedding):
                 continue  # tied to the embedding's, below
             if ids:
                 values = self._saved.require(
@@ -116,8 +115,7 @@ class VocabularyChanges:
         if missing < 0 or covered < missing:
             raise InvalidArgumentError(
                 f"its vocabulary has {self.size} tokens, but it has {len(table)} rows for "
-                f"{module.name}. Train with the embedding and the head in modules_to_save, "
-                "or save with save_embedding_layers=True"
+                f"{module.name}. Train with the embedding and the head in modules_to_save"
             )
         return torch.cat([table, table.new_zeros(missing, table.shape[1])]) if missing else table
 
@@ -147,8 +145,8 @@ class VocabularyChanges:
             self.embedding = replace(self.embedding or TableEdit(), deltas=(delta,))
 
         tied = self._model.tied_head and lookup is not None
-        lora = layers.take_lora(head, hidden, self.size, tied=tied and config.ties_weights)
-        if lora is None and lookup is not None and tied and (config.ties_weights or config.is_mlx):
+        lora = layers.take_lora(head, hidden, self.size, tied=tied and config.ties_lora)
+        if lora is None and lookup is not None and tied and (config.ties_lora or config.is_mlx):
             lora = LoraWeights(lookup.b.T, lookup.a.T, lookup.scale)
         if lora is not None:
             layers.features |= Feature.HEAD

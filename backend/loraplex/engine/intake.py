@@ -17,6 +17,9 @@ from loraplex.models.sampling_params import DEFAULT_MAX_TOKENS, SamplingParams, 
 from loraplex.models.tokenizer import Tokenizer
 from loraplex.settings import format_size
 
+# Each takes about 300 bytes until it is sent.
+_MAX_SCORES = 1_000_000
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -34,14 +37,17 @@ class Prepared:
 def read_sampling(request: Request) -> tuple[dict[str, Any], str]:
     """The checked sampling keys, and the adapter's id. Quick."""
     given = dict(request.sampling)
-    name, other = request.adapter or "", given.pop("lora_name", None)
-    if other is not None and not isinstance(other, str):
-        raise InvalidArgumentError(f"lora_name must be a string, not {shown(other)}")
-    if name and other and name != other:
-        raise InvalidArgumentError(
-            f"adapter_id is {shown(name)} but lora_name is {shown(other)}: give one of them"
-        )
-    return parse_sampling(given), name or other or ""
+    name = request.adapter or ""
+    for key in ("adapter_id", "lora_name"):
+        other = given.pop(key, None)
+        if not isinstance(other, str | None):
+            raise InvalidArgumentError(f"{key} must be a string, not {shown(other)}")
+        if name and other and name != other:
+            raise InvalidArgumentError(
+                f"adapter_id is {shown(name)} but {key} is {shown(other)}: give one of them"
+            )
+        name = name or other or ""
+    return parse_sampling(given), name
 
 
 class Intake:
@@ -88,7 +94,7 @@ class Intake:
         text = selection.text if selection else self._assembly.text
         vocab_size = selection.vocab_size if selection else config.vocab_size
         params = SamplingParams(**{**text.sampling_defaults, **sampling})
-        prompt = encode_prompt(text.tokenizer, request)
+        prompt = encode_prompt(text.tokenizer, request, config.context_length)
         owner = f" of adapter {shown(name)}" if name else ""
         _check_vocabulary("the prompt", prompt, vocab_size, owner)
         _check_vocabulary("logit_bias", params.logit_bias, vocab_size, owner)
@@ -108,6 +114,13 @@ class Intake:
         if params.min_tokens > max_tokens:
             raise InvalidArgumentError(
                 f"min_tokens is {params.min_tokens}, above max_tokens of {max_tokens}"
+            )
+        wanted = ((params.n * max_tokens, params.logprobs), (len(prompt), params.prompt_logprobs))
+        scores = sum(tokens * (count + 1) for tokens, count in wanted if count is not None)
+        if scores > _MAX_SCORES:
+            raise InvalidArgumentError(
+                f"logprobs and prompt_logprobs ask for up to {scores} scores in all, and the "
+                f"limit is {_MAX_SCORES}. Ask for fewer alternatives, samples or tokens"
             )
         # The last token is never fed back, so it needs no room.
         num_pages = -(-(len(prompt) + max_tokens - 1) // PAGE_TOKENS)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import queue
+import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -76,6 +77,9 @@ class Engine:
         pages = PageTable(len(parts.runner.pool.pages))
         self._scheduler = Scheduler(pages, PAGE_TOKENS, parts.max_batch_tokens)
         self._inbox: queue.SimpleQueue[_Job | _Ready | _Abort | _Dropped] = queue.SimpleQueue()
+        self._door = threading.Lock()
+        self._accepted: set[Request] = set()  # the jobs, and those still in the inbox
+        self._num_running = 0  # jobs, as of the last plan
         self._jobs: dict[Request, _Job] = {}
         self._samples: dict[Sequence, Sample] = {}  # those in the scheduler
         self._residents = Residents(parts.runner.pool)
@@ -93,10 +97,14 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Raises for bad sampling keys, or when full. Other faults come in the request's update."""
         sampling, name = read_sampling(request)
-        if request in self._jobs:
-            raise InvalidArgumentError("that Request object is already in the engine")
-        if len(self._jobs) - len(self._scheduler.running) >= self._settings.max_queue:
-            raise UnavailableError(f"{self._settings.max_queue} requests are waiting: try later")
+        with self._door:
+            if request in self._accepted:
+                raise InvalidArgumentError("that Request object is already in the engine")
+            if self._is_full():
+                raise UnavailableError(
+                    f"{self._settings.max_queue} requests are waiting: try later"
+                )
+            self._accepted.add(request)
         timeout = sampling.get("timeout_s", self._settings.timeout)
         job = _Job(request, name, timeout, time.monotonic() + timeout)
         self._inbox.put(job)
@@ -113,6 +121,8 @@ class Engine:
         self._read_inbox(0 if self._samples else wait)
         self._expire()
         plan = self._scheduler.schedule()
+        running = self._scheduler.running
+        self._num_running = len({self._samples[sequence].prepared.request for sequence in running})
         try:
             self._run(plan)
         except Exception as error:
@@ -126,11 +136,11 @@ class Engine:
     def generate(self, requests: Iterable[Request]) -> list[list[Output]]:
         """Runs the requests together, and returns each one's samples. Raises the first error."""
         samples: dict[Request, dict[int, Output]] = {request: {} for request in requests}
-        unfinished = set(samples)
+        unfinished, unsent = set(samples), list(reversed(samples))
         try:
-            for request in samples:
-                self.submit(request)
             while unfinished:
+                while unsent and not self._is_full():
+                    self.submit(unsent.pop())
                 for update in self.step():
                     if update.error:
                         raise update.error
@@ -143,6 +153,7 @@ class Engine:
         finally:
             for request in unfinished:
                 self.abort(request)
+            self._read_inbox(0)
         return [[outputs[i] for i in sorted(outputs)] for outputs in samples.values()]
 
     def tokenize(self, request: Request) -> list[int]:
@@ -157,7 +168,9 @@ class Engine:
             finally:
                 library.store.release(claim)
             text = selection.text
-        return encode_prompt(text.tokenizer, request)
+        return encode_prompt(
+            text.tokenizer, request, max(100_000, 4 * self._parts.config.context_length)
+        )
 
     def adapters(self) -> list[dict[str, Any]]:
         return self._parts.adapters.describe(self._residents)
@@ -202,6 +215,9 @@ class Engine:
     ) -> None:
         self.close()
 
+    def _is_full(self) -> bool:
+        return len(self._accepted) - self._num_running >= self._settings.max_queue
+
     def _read_inbox(self, wait: float) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
@@ -221,9 +237,11 @@ class Engine:
         if isinstance(outcome, Exception):
             self._fail(job, outcome)
             return
-        for index in range(outcome.params.n):
-            sample = Sample(outcome, index)
-            job.samples.append(sample)
+        try:
+            job.samples = [Sample(outcome, index) for index in range(outcome.params.n)]
+        except Exception as error:  # a sample decodes with a tokenizer that an adapter may bring
+            self._fail(job, error)
+        for sample in job.samples:
             self._samples[sample.sequence] = sample
             self._scheduler.add(sample.sequence)
 
@@ -287,6 +305,7 @@ class Engine:
 
     def _drop(self, job: _Job) -> None:
         del self._jobs[job.request]
+        self._accepted.discard(job.request)
         for sample in job.samples:
             self._retire(sample)
         if job.adapter_name:

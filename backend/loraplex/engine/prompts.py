@@ -8,8 +8,12 @@ from loraplex.errors import InvalidArgumentError, shown
 from loraplex.models.tokenizer import Tokenizer
 from loraplex.parsing import require_utf8
 
+# Long text is counted this many characters at a time. A cut adds a few tokens at most.
+_SLICE, _CUT_TOKENS = 32768, 32
 
-def encode_prompt(tokenizer: Tokenizer, request: Request) -> list[int]:
+
+def encode_prompt(tokenizer: Tokenizer, request: Request, limit: int) -> list[int]:
+    """Text of far more than `limit` tokens is refused before most of it is read."""
     if sum(form is not None for form in (request.text, request.input_ids, request.messages)) != 1:
         raise InvalidArgumentError("give exactly one of text_input, input_ids and messages")
     if request.tools is not None and request.messages is None:
@@ -20,10 +24,21 @@ def encode_prompt(tokenizer: Tokenizer, request: Request) -> list[int]:
         text = _render(tokenizer, request) if request.text is None else request.text
         # A template writes its own special tokens.
         special = request.text is not None
-        token_ids = tokenizer.encode(require_utf8(text, "the prompt"), special=special)
+        _check_length(tokenizer, require_utf8(text, "the prompt"), limit)
+        token_ids = tokenizer.encode(text, special=special)
     if not token_ids or request.text == "":  # a lone BOS is no prompt either
         raise InvalidArgumentError("the prompt is empty")
     return token_ids
+
+
+def _check_length(tokenizer: Tokenizer, text: str, limit: int) -> None:
+    count = 0
+    for end in range(_SLICE, len(text), _SLICE):
+        count += len(tokenizer.encode(text[end - _SLICE : end], special=False)) - _CUT_TOKENS
+        if count > limit:
+            raise InvalidArgumentError(
+                f"the prompt is too long for the model's context: it has over {limit} tokens"
+            )
 
 
 def _render(tokenizer: Tokenizer, request: Request) -> str:

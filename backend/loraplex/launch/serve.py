@@ -43,7 +43,8 @@ def serve(model: TritonModel, ports: Ports, *, verbose: bool) -> None:
     if model.device == "auto" and version("torch").endswith("+cpu"):
         model = replace(model, device="cpu")  # Triton would choose a GPU that torch cannot use
     for number in _STOP_SIGNALS:
-        signal.signal(number, _interrupt)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _interrupt)
     try:
         console.print(f"Finding {escape(model.settings.model)}")
         locate_model(model.settings.model)

@@ -93,9 +93,12 @@ class TritonProcess:
 
     def _read_log(self) -> None:
         assert self._process.stdout is not None
+        level = "DEBUG"
         for raw in self._process.stdout:
             line = raw.decode(errors="replace").rstrip()
-            level, text = "DEBUG", line
+            # A traceback's lines belong to the error before them.
+            traced = level == "ERROR" and line.startswith(("Traceback", "  "))
+            level, text = "ERROR" if traced else "DEBUG", line
             if line.startswith(LOG_PREFIX):
                 level, _, text = line.removeprefix(LOG_PREFIX).partition(" ")
             elif (match := _TRITON_LINE.match(line)) and not _HARMLESS.search(line):

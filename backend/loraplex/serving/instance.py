@@ -8,7 +8,7 @@ from typing import Any
 
 from loraplex.engine import Engine, Request
 from loraplex.engine.resources import worker_pool
-from loraplex.errors import LoraplexError, as_loraplex_error
+from loraplex.errors import InvalidArgumentError, LoraplexError, as_loraplex_error
 from loraplex.serving.control import answer_control
 from loraplex.serving.inputs import Control, read_request
 from loraplex.serving.placement import Placement
@@ -43,7 +43,7 @@ class Instance:
         try:
             try:
                 tensors = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
-                key = read_request(tensors, triton_request.parameters())
+                key = read_request(tensors, _parameters(triton_request))
                 channel.stream = isinstance(key, Request) and key.stream
             finally:
                 self._responder.open(key, channel)
@@ -70,10 +70,15 @@ class Instance:
             built.set_exception(error)
             return
         built.set_result(engine)
-        with engine:
-            while not self._stopping.is_set():
-                if updates := engine.step():
-                    self._responder.post(updates)
+        try:
+            with engine:
+                while not self._stopping.is_set():
+                    if updates := engine.step():
+                        self._responder.post(updates)
+        except BaseException as error:
+            log.exception("the engine's loop failed")
+            self._responder.fail_all(LoraplexError(f"the engine has stopped: {error!r}"))
+            log.critical("the engine has stopped: %r", error)
 
     def _answer(self, control: Control) -> None:
         try:
@@ -85,3 +90,10 @@ class Instance:
     def _cancel(self, key: object) -> None:
         if isinstance(key, Request):
             self._engine.abort(key)
+
+
+def _parameters(triton_request: Any) -> str:
+    try:
+        return triton_request.parameters()
+    except UnicodeDecodeError:
+        raise InvalidArgumentError("the request's parameters are not valid UTF-8") from None

@@ -52,12 +52,15 @@ class _Reply(NamedTuple):
     answer: str | LoraplexError
 
 
+_Message = _Open | _Reply | list[Update] | LoraplexError | None
+
+
 class Responder:
     """Its methods only queue a message, and may be called from any thread."""
 
     def __init__(self, on_cancel: Callable[[Any], None]) -> None:
         self._on_cancel = on_cancel
-        self._inbox: queue.SimpleQueue[_Open | _Reply | list[Update] | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._channels: OrderedDict[object, Channel] = OrderedDict()  # least lately polled first
         self._failed: dict[object, LoraplexError] = {}  # not yet sent
         self._thread = threading.Thread(target=self._run, name="loraplex-responder", daemon=True)
@@ -72,6 +75,9 @@ class Responder:
 
     def post(self, updates: list[Update]) -> None:
         self._inbox.put(updates)
+
+    def fail_all(self, error: LoraplexError) -> None:
+        self._inbox.put(error)
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -92,6 +98,8 @@ class Responder:
                     self._channels[message.key] = message.channel
                 elif isinstance(message, _Reply):
                     self._finish(message.key, message.answer)
+                elif isinstance(message, LoraplexError):
+                    self._failed = dict.fromkeys(self._channels, message) | self._failed
                 elif message is not None:
                     updates += message
             self._deliver(updates)

@@ -45,8 +45,8 @@ gpu-check: export PYTHONPATH := $(CURDIR)/backend$(if $(PYTHONPATH),:$(PYTHONPAT
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU")'
-	OMP_NUM_THREADS=2 $(GPU_PYTHON) -m pytest -q tests/kernels tests/engine \
+	OMP_WAIT_POLICY=passive OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q tests/kernels tests/engine \
 		--ignore tests/kernels/test_targets.py \
-		$$($(GPU_PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
+		$$($(GPU_PYTHON) -c 'import xdist; print("-n auto --maxprocesses 14")' 2>/dev/null)
 	$(GPU_PYTHON) -m benchmarks.gpu_kernels
 	$(GPU_PYTHON) -m benchmarks.gpu_engine

@@ -37,9 +37,12 @@ def seconds(run: Callable[[], object]) -> float:
 
 
 def bandwidth() -> float:
-    """Bytes read and written each second by a large copy."""
+    """Bytes read and written each second by a large copy.
+
+    Through a kernel: a graph hands a plain copy to a slower engine, which would flatter us.
+    """
     source = torch.randn(2**29, device=DEVICE)
-    return 2 * source.nbytes / seconds(partial(torch.empty_like(source).copy_, source))
+    return 2 * source.nbytes / seconds(partial(torch.neg, source, out=torch.empty_like(source)))
 
 
 def randn(*shape: int) -> torch.Tensor:

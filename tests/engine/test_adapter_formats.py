@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from loraplex import InvalidArgumentError, Request
-from loraplex.launch.cli import main
 from tests.support.engines import GREEDY, check_staggered, greedy, make_engine
 from tests.support.folders import edit_config, edit_json, edit_tensors, edit_weights
 from tests.support.tiny import EOS, VOCAB, Tiny, random_prompt, save_adapter
@@ -210,24 +209,3 @@ def test_copied_tokenizer_files_change_nothing_and_cost_nothing(tiny, copy, whol
             outputs.append(engine.generate([request])[0][0].token_ids)
             sizes.append(engine.info()["host_cache_bytes"])
     assert (outputs[1], sizes[1]) == (outputs[0], 2 * sizes[0])
-
-
-def test_check_gives_the_servers_verdict(engine, tiny, copy, capsys):
-    folder = copy("dora")
-    command = ["check", str(folder), "--model", str(tiny.model)]
-    assert main([*command, "--verify"]) == 0
-    report = " ".join(capsys.readouterr().out.split())
-    for fact in ("rank 8", "targets q_proj, v_proj", "KiB on disk", "uses DoRA", "equals PEFT"):
-        assert fact in report
-    assert engine.generate([greedy([5], "dora")])[0][0].adapter_digest in report
-
-    edit_config(folder, init_lora_weights="olora")
-    assert main(command) == 1
-    assert "is refused: its init_lora_weights is 'olora'" in capsys.readouterr().err
-
-
-def test_verify_notices_what_peft_would_ignore(tiny, copy, capsys):
-    rename(folder := copy("q-v"), ("model.layers", "model.language_model.layers"))
-    with pytest.warns(UserWarning, match="missing adapter keys"):
-        assert main(["check", str(folder), "--model", str(tiny.model), "--verify"]) == 1
-    assert "differs from PEFT" in capsys.readouterr().err

@@ -18,7 +18,7 @@ SHAPES = [(37, (23,), 1), (200, (136, 40, 40), 16), (530, (270, 270), 200)]
 def owners_for(mix, rows):
     draw = random.Random(0)
     if mix == "distinct":
-        return list(range(9))
+        return list(range(12))
     if mix == "identical":
         return [3] * rows
     choices = [None, *range(len(RANKS))]

@@ -16,7 +16,10 @@ class Judge:
     def model(self, adapter):
         """Each adapter gets a base model of its own, so that none can affect another."""
         if adapter not in self._models:
-            model = transformers.AutoModelForCausalLM.from_pretrained(self._base, dtype=self._dtype)
+            # Some versions skip Gemma 2's cap on the scores, unless the attention is eager.
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                self._base, dtype=self._dtype, attn_implementation="eager"
+            )
             if adapter in self.vocab_sizes:
                 model.resize_token_embeddings(self.vocab_sizes[adapter], mean_resizing=False)
             if adapter and ":" in adapter:

@@ -82,7 +82,10 @@ def _compare_with_peft(folder: Path, model: str, adapter: Adapter, vocab_size: i
             Request(input_ids=p, adapter="it", sampling=sampling) for p in prompts
         )
 
-    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    # Some versions skip Gemma 2's cap on the scores, unless the attention is eager.
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager"
+    )
     if adapter.adaptation.vocab_size != vocab_size:
         base.resize_token_embeddings(adapter.adaptation.vocab_size, mean_resizing=False)
     judge = peft.PeftModel.from_pretrained(base, folder).eval()

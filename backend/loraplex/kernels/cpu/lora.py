@@ -1,4 +1,4 @@
-"""Grouped LoRA. One task shrinks and expands one chunk of rows for one slice."""
+"""Grouped LoRA. One task shrinks and expands one chunk of rows."""
 
 from loraplex.kernels.cpu.compiler import kernel, parallel, routine
 from loraplex.kernels.cpu.simd import (
@@ -109,6 +109,7 @@ def _offset(widths: Array, part: int) -> int:
 @parallel
 def _adapt_chunk(
     task: int,
+    span: int,
     y: Array,
     x: Array,
     widths: Array,
@@ -118,32 +119,32 @@ def _adapt_chunk(
     pool: int,
     tile_width: int,
 ) -> None:
-    chunk, part = divmod(task, len(widths))
+    chunk, first_part = divmod(task * span, len(widths))
     index, num_rows = start(rows) + chunks[chunk, 0], chunks[chunk, 1]
     table = table_at(chunks[chunk, 2])
-    depth, width, offset = x.shape[1], widths[part], _offset(widths, part)
-
     hidden = scratch(_HIDDEN_SIZE)
-    header = (first_target + part) * HEADER_SIZE
-    block = table[header + FIRST_BLOCK]
-    for _ in range(table[header + NUM_BLOCKS]):
-        rank, dtype, entry = table[block + RANK], table[block + DTYPE], block + TILES
-        for i in range(num_rows * RANK_BLOCK):
-            hidden[i] = table[block + CONSTANT]
-        for column in range(0, depth, tile_width):
-            source, columns = (start(x) + column, depth, index), min(tile_width, depth - column)
-            if not table[block + CONSTANT]:
-                _shrink(hidden, source, num_rows, pool + table[entry], dtype, rank, columns)
-            entry += 1
-        scale = float_from_bits(table[block + SCALE])
-        for i in range(num_rows * RANK_BLOCK):
-            hidden[i] *= scale
-        for column in range(0, width, tile_width):
-            target = (start(y) + (offset + column), y.shape[1], index)
-            columns = min(tile_width, width - column)
-            _expand(target, hidden, num_rows, pool + table[entry], dtype, rank, columns)
-            entry += 1
-        block = entry
+    for part in range(first_part, first_part + span):
+        depth, width, offset = x.shape[1], widths[part], _offset(widths, part)
+        header = (first_target + part) * HEADER_SIZE
+        block = table[header + FIRST_BLOCK]
+        for _ in range(table[header + NUM_BLOCKS]):
+            rank, dtype, entry = table[block + RANK], table[block + DTYPE], block + TILES
+            for i in range(num_rows * RANK_BLOCK):
+                hidden[i] = table[block + CONSTANT]
+            for column in range(0, depth, tile_width):
+                source, columns = (start(x) + column, depth, index), min(tile_width, depth - column)
+                if not table[block + CONSTANT]:
+                    _shrink(hidden, source, num_rows, pool + table[entry], dtype, rank, columns)
+                entry += 1
+            scale = float_from_bits(table[block + SCALE])
+            for i in range(num_rows * RANK_BLOCK):
+                hidden[i] *= scale
+            for column in range(0, width, tile_width):
+                target = (start(y) + (offset + column), y.shape[1], index)
+                columns = min(tile_width, width - column)
+                _expand(target, hidden, num_rows, pool + table[entry], dtype, rank, columns)
+                entry += 1
+            block = entry
 
 
 @kernel
@@ -159,8 +160,10 @@ def add_lora(
     tile_width: int,
 ) -> None:
     """See Kernels.add_lora. `pool` is the address of the first page."""
-    args = (y, x, widths, first_target, rows, chunks, pool, tile_width)
-    _adapt_chunk(threads, len(chunks) * len(widths), args)
+    # A chunk's slices lie end to end in memory, so one task takes them all if there is enough work.
+    span = len(widths) if len(chunks) >= 4 * threads else 1
+    args = (span, y, x, widths, first_target, rows, chunks, pool, tile_width)
+    _adapt_chunk(threads, len(chunks) * len(widths) // span, args)
 
 
 @parallel

@@ -1,5 +1,6 @@
 """Every engine setting, once. Each is a flag of `loraplex serve` and a config.pbtxt parameter."""
 
+import contextlib
 import json
 import math
 import os
@@ -38,12 +39,17 @@ def parse_count(value: Any) -> int:
 
 
 def _parse_seconds(value: Any) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < float(value) < math.inf:
             return float(value)
-    except ValueError:
-        pass
     raise ValueError("a number of seconds above 0")
+
+
+def _parse_share(value: Any) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(value) <= 1:
+            return float(value)
+    raise ValueError("a fraction above 0, up to 1")
 
 
 def _parse_list(value: Any) -> tuple[str, ...]:
@@ -121,6 +127,28 @@ class Settings:
     )
     max_queue: int = _setting(
         2048, parse_count, "N", "requests that may wait on an instance (default: 2048)"
+    )
+    accumulate_requests: int | None = _setting(
+        None,
+        parse_count,
+        "K",
+        "while requests are running, hold arrivals until this many wait (default: hold nothing)",
+    )
+    steps_between_polls: int | None = _setting(
+        None,
+        parse_count,
+        "S",
+        "while requests are running, hold arrivals until the first has waited this many steps "
+        "(default: 128 with accumulate_requests, else hold nothing)",
+    )
+    max_running: int | None = _setting(
+        None, parse_count, "N", "requests that may run at once (default: all that the pool holds)"
+    )
+    prefill_share: float = _setting(
+        1.0,
+        _parse_share,
+        "FRACTION",
+        "the part of max_batch_tokens that prompts may take while others decode (default: 1)",
     )
     timeout: float = _setting(
         600.0,

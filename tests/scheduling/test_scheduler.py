@@ -1,37 +1,14 @@
-"""The scheduler with no model. Pages hold four tokens."""
+"""The scheduler with no model."""
 
 import random
 from unittest.mock import ANY
 
 import pytest
 
-from loraplex.scheduling.pages import AdapterNeed, PageTable
-from loraplex.scheduling.scheduler import Scheduler, Sequence
+from loraplex.scheduling.pages import AdapterNeed
+from tests.support.scheduling import add, make, spans, step
 
 A, B, PIN = AdapterNeed("a", 3), AdapterNeed("b", 3), AdapterNeed("pin", 3, pinned=True)
-
-
-def make(pages=100, budget=100):
-    return Scheduler(PageTable(pages), 4, budget)
-
-
-def add(scheduler, length, *adapters):
-    sequence = Sequence([0] * length, adapters)
-    scheduler.add(sequence)
-    return sequence
-
-
-def step(scheduler):
-    """Schedules, and gives a new token to each sequence that has caught up."""
-    plan = scheduler.schedule()
-    for piece in plan.pieces:
-        if piece.end == len(piece.sequence.token_ids):
-            piece.sequence.token_ids.append(0)
-    return plan
-
-
-def spans(plan):
-    return [piece[:3] for piece in plan.pieces]
 
 
 def test_a_long_prompt_is_chunked_behind_the_decodes():
@@ -115,10 +92,16 @@ def test_a_mix_spares_its_own_resident_part():
     assert step(scheduler).evicted == ("b",)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(60))
 def test_under_churn_no_page_has_two_owners_and_all_finish(seed):
     draw = random.Random(seed)
-    scheduler = make(pages=15, budget=draw.choice([1, 5, 40]))
+    rules = {
+        "accumulate_requests": draw.choice([None, 4]),
+        "steps_between_polls": draw.choice([None, 7]),
+        "max_running": draw.choice([None, 2]),
+        "prefill_share": draw.choice([1, 0.1]),
+    }
+    scheduler = make(pages=15, budget=draw.choice([1, 5, 40]), **rules)
     ends, arrivals, placed = {}, 60, {}
     for _ in range(5000):
         if arrivals and draw.random() < 0.3:
@@ -130,6 +113,7 @@ def test_under_churn_no_page_has_two_owners_and_all_finish(seed):
         plan = step(scheduler)
         assert sum(p.end - p.start for p in plan.pieces) <= scheduler.max_batch_tokens
         assert plan.pieces or not ends
+        assert len(scheduler.running) <= (rules["max_running"] or 15)
         for digest in plan.evicted:
             del placed[digest]
         for piece in plan.pieces:

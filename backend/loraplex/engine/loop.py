@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -28,6 +28,7 @@ from loraplex.errors import (
     shown,
 )
 from loraplex.kernels.layout import PAGE_TOKENS
+from loraplex.scheduling.admission import Admission
 from loraplex.scheduling.pages import PageTable
 from loraplex.scheduling.scheduler import Plan, Scheduler, Sequence
 from loraplex.settings import Settings
@@ -75,17 +76,17 @@ class Engine:
         self._parts = parts = assemble(settings, device, sharers)
         self._intake = Intake(parts)
         pages = PageTable(len(parts.runner.pool.pages))
-        self._scheduler = Scheduler(pages, PAGE_TOKENS, parts.max_batch_tokens)
+        admission = Admission(**{f.name: getattr(settings, f.name) for f in fields(Admission)})
+        self._scheduler = Scheduler(pages, PAGE_TOKENS, parts.max_batch_tokens, admission)
         self._inbox: queue.SimpleQueue[_Job | _Ready | _Abort | _Dropped] = queue.SimpleQueue()
         self._door = threading.Lock()
         self._accepted: set[Request] = set()  # the jobs, and those still in the inbox
-        self._num_running = 0  # jobs, as of the last plan
         self._jobs: dict[Request, _Job] = {}
         self._samples: dict[Sequence, Sample] = {}  # those in the scheduler
         self._residents = Residents(parts.runner.pool)
         self._updates: list[Update] = []
         self._next_deadline = math.inf
-        self._num_steps = self._most_adapters = 0
+        self._most_adapters = 0
         parts.adapters.store.on_drop = lambda digest: self._inbox.put(_Dropped(digest))
         try:
             for selection in parts.adapters.pin(settings.pin):
@@ -121,8 +122,6 @@ class Engine:
         self._read_inbox(0 if self._samples else wait)
         self._expire()
         plan = self._scheduler.schedule()
-        running = self._scheduler.running
-        self._num_running = len({self._samples[sequence].prepared.request for sequence in running})
         try:
             self._run(plan)
         except Exception as error:
@@ -197,8 +196,9 @@ class Engine:
             "host_cache_bytes": parts.adapters.store.num_bytes,
             "adapter_loads": parts.adapters.store.num_loads,
             "running": len(scheduler.running),
-            "waiting": len(scheduler.waiting),
-            "steps": self._num_steps,
+            "waiting": len(scheduler.waiting) + len(scheduler.held),
+            "held": len(scheduler.held),
+            "steps": scheduler.num_steps,
             "preemptions": scheduler.num_preemptions,
             "most_adapters_in_a_step": self._most_adapters,
         }
@@ -216,7 +216,7 @@ class Engine:
         self.close()
 
     def _is_full(self) -> bool:
-        return len(self._accepted) - self._num_running >= self._settings.max_queue
+        return len(self._accepted) - self._scheduler.num_running_requests >= self._settings.max_queue
 
     def _read_inbox(self, wait: float) -> None:
         with contextlib.suppress(queue.Empty):
@@ -265,7 +265,6 @@ class Engine:
                 owners.append(piece.sequence)
                 works.append(work)
         results = self._parts.runner.run(works)
-        self._num_steps += 1
         num_adapters = len({work.run.adapter for work in works} - {None})
         self._most_adapters = max(self._most_adapters, num_adapters)
         for sequence, result in zip(owners, results, strict=True):

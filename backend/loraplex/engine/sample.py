@@ -17,7 +17,7 @@ class Sample:
     def __init__(self, prepared: Prepared, index: int) -> None:
         request, params, tokenizer = prepared.request, prepared.params, prepared.tokenizer
         self.prepared = prepared
-        self.sequence = Sequence(list(prepared.prompt), needs_of(prepared.selection))
+        self.sequence = Sequence(list(prepared.prompt), needs_of(prepared.selection), request)
         self.finished = False
         self._index = index
         self._digest = prepared.selection.digest if prepared.selection else ""

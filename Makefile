@@ -4,7 +4,8 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	&& echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: setup demo lint test bench bench-adapters perf-analyzer install-check gpu-check
+.PHONY: setup demo lint test bench bench-adapters bench-admission bench-memory
+.PHONY: perf-analyzer install-check gpu-check
 
 setup: .venv/installed
 
@@ -31,6 +32,12 @@ bench: setup
 
 bench-adapters: setup
 	$(BIN)/python -m benchmarks.many_adapters
+
+bench-admission: setup
+	$(BIN)/python -m benchmarks.admission
+
+bench-memory: setup
+	$(BIN)/python -m benchmarks.memory
 
 perf-analyzer: setup
 	$(BIN)/python -m benchmarks.perf_analyzer

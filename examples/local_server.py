@@ -23,9 +23,12 @@ def free_ports(count: int) -> list[int]:
 
 
 @contextmanager
-def local_server(model: str | Path, adapters: Path, *flags: str) -> Iterator[LocalServer]:
+def local_server(
+    model: str | Path, adapters: Path | None = None, *flags: str
+) -> Iterator[LocalServer]:
     http, grpc, metrics = free_ports(3)
-    command = [sys.executable, "-m", "loraplex", "serve", str(model), f"--adapters={adapters}"]
+    command = [sys.executable, "-m", "loraplex", "serve", str(model)]
+    command += [f"--adapters={adapters}"] if adapters else []
     command += [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}", *flags]
     # Progress goes to standard error. Standard output has only the line that says it is ready.
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:

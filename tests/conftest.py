@@ -9,9 +9,15 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.baichuan import save_recorded  # noqa: E402
 from tests.support.tiny import Zoo  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(scope="session")
+def recorded_baichuan(tmp_path_factory):
+    return save_recorded(tmp_path_factory.mktemp("baichuan"))

@@ -25,6 +25,10 @@ class UnavailableError(LoraplexError):
     code = "UNAVAILABLE"
 
 
+class StoppedError(UnavailableError):
+    """The engine can never run another step, as when one of its ranks has died."""
+
+
 class CancelledError(LoraplexError):
     """The caller left."""
 

@@ -18,12 +18,12 @@ def to_text(name: str | Path) -> str:
 
 
 @contextmanager
-def ascii_alias(folder: Path) -> Iterator[Path]:
+def ascii_alias(path: Path) -> Iterator[Path]:
     """For libraries that take a path as text, and so cannot use what `to_path` gives."""
-    if str(folder).isascii():
-        yield folder
+    if str(path).isascii():
+        yield path
         return
-    descriptor = os.open(folder, os.O_PATH)
+    descriptor = os.open(path, os.O_PATH)
     try:
         yield Path(f"/proc/self/fd/{descriptor}")
     finally:

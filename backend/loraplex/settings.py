@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -40,16 +40,22 @@ def parse_count(value: Any) -> int:
 
 def _parse_seconds(value: Any) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < float(value) < math.inf:
+        if 0 < float(str(value)) < math.inf:
             return float(value)
     raise ValueError("a number of seconds above 0")
 
 
 def _parse_share(value: Any) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < float(value) <= 1:
+        if 0 < float(str(value)) <= 1:
             return float(value)
     raise ValueError("a fraction above 0, up to 1")
+
+
+def _parse_path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a string")
+    return os.fspath(value)
 
 
 def _parse_list(value: Any) -> tuple[str, ...]:
@@ -57,7 +63,7 @@ def _parse_list(value: Any) -> tuple[str, ...]:
     try:
         if isinstance(value, str):
             value = json.loads(value) if value.lstrip().startswith("[") else [value]
-        if all(isinstance(item, str) and item for item in value):
+        if isinstance(value, list | tuple) and all(isinstance(x, str) and x for x in value):
             return tuple(value)
     except ValueError:
         pass
@@ -66,16 +72,16 @@ def _parse_list(value: Any) -> tuple[str, ...]:
 
 def _parse_aliases(value: Any) -> tuple[str, ...]:
     aliases = _parse_list(value)
-    if not all(re.fullmatch("[^=]+=.+", alias) for alias in aliases):
+    if not all(re.fullmatch("[^=]+=.*", alias) for alias in aliases):
         raise ValueError("NAME=PATH_OR_HUB_ID")
     return aliases
 
 
 def _one_of(*choices: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
-        if value not in choices:
+        if str(value) not in choices:
             raise ValueError(f"one of {', '.join(choices)}")
-        return value
+        return str(value)
 
     return parse
 
@@ -88,16 +94,28 @@ def _setting(default: Any, parse: Callable[[Any], Any], metavar: str, meaning: s
 class Settings:
     """What an engine serves, and with how much. Values may be text, such as memory="2GiB"."""
 
-    model: str = _setting(MISSING, os.fspath, "MODEL", "the base model: a hub id or a folder")
+    model: str = _setting(MISSING, _parse_path, "MODEL", "the base model: a hub id or a folder")
     adapters: str | None = _setting(
-        None, os.fspath, "DIR", "serve each adapter under this folder by its relative path"
+        None, _parse_path, "DIR", "serve each adapter under this folder by its relative path"
     )
     adapter: tuple[str, ...] = _setting(
-        (), _parse_aliases, "NAME=TARGET", "also serve a folder, a hub id or another name as NAME"
+        (),
+        _parse_aliases,
+        "NAME=TARGET",
+        "also serve a folder, a hub id or another name as NAME. An empty TARGET is the base model",
     )
     pin: tuple[str, ...] = _setting((), _parse_list, "NAME", "load at start, and never evict")
     allow_hub: tuple[str, ...] = _setting(
         (), _parse_list, "PATTERN", "let requests name hub adapters that match, such as 'my-org/*'"
+    )
+    chat_template: str | None = _setting(
+        None, _parse_path, "FILE", "a Jinja chat template, in place of the model's own"
+    )
+    baichuan_version: str | None = _setting(
+        None, _one_of("1", "2"), "1|2", "2 norms the head's rows (default: by the vocabulary)"
+    )
+    baichuan_positions: str | None = _setting(
+        None, _one_of("rope", "alibi"), "rope|alibi", "as the 7B or the 13B (default: by the size)"
     )
     dtype: str = _setting(
         "auto",
@@ -105,11 +123,18 @@ class Settings:
         "TYPE",
         "auto (as stored), float32, bfloat16 or float16. CPU arithmetic is always float32",
     )
+    tensor_parallel: int = _setting(
+        1,
+        parse_count,
+        "N",
+        "split each instance over this many GPUs, or CPU processes (default: 1)",
+    )
     memory: int | None = _setting(
         None,
         parse_size,
         "SIZE",
         "the pool for KV cache and resident adapters, shared out among a device's instances "
+        "and ranks "
         "(default: 1 to 4 GiB on the CPU, most of what is free on a GPU)",
     )
     host_cache: int | None = _setting(
@@ -121,6 +146,12 @@ class Settings:
     )
     threads: int | None = _setting(
         None, parse_count, "N", "CPU threads, shared out among instances (default: every core)"
+    )
+    share: float = _setting(
+        1.0,
+        _parse_share,
+        "FRACTION",
+        "the part of the machine that memory, host_cache and threads take by default (default: 1)",
     )
     max_batch_tokens: int | None = _setting(
         None, parse_count, "N", "tokens in one step (default: 512 on the CPU, 4096 on a GPU)"
@@ -187,17 +218,18 @@ class Settings:
             self,
             model=anchor(self.model),
             adapters=self.adapters and anchor(self.adapters, always=True),
-            adapter=tuple(f"{name}={anchor(target)}" for name, target in pairs),
+            chat_template=self.chat_template and anchor(self.chat_template, always=True),
+            adapter=tuple(f"{name}={target and anchor(target)}" for name, target in pairs),
         )
 
     @classmethod
-    def from_parameters(cls, parameters: Mapping[str, Any]) -> "Settings":
-        """An empty value means the default."""
+    def from_parameters(cls, parameters: Mapping[str, Any], also: Sequence[str] = ()) -> "Settings":
+        """An empty value means the default. `also` are names that the caller reads itself."""
         known = [setting.name for setting in fields(cls)]
         for name in parameters:
             if name not in known:
                 raise InvalidArgumentError(
-                    f"unknown setting {shown(name)}. The settings are {', '.join(known)}"
+                    f"unknown setting {shown(name)}. The settings are {', '.join([*known, *also])}"
                 )
         given = {name: value for name, value in parameters.items() if value not in ("", None)}
         if "model" not in given:

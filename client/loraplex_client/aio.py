@@ -1,10 +1,12 @@
 """The asyncio client. Cancelling a task cancels its request."""
 
+import contextlib
 import json
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Self
 
-from loraplex_client import inputs
+from loraplex_client import inputs, repository
+from loraplex_client.errors import LoraplexError
 from loraplex_client.grpc_transport import AsyncGrpcTransport
 from loraplex_client.http_transport import AsyncHttpTransport
 from loraplex_client.inputs import Prompt, Tools
@@ -88,6 +90,31 @@ class AsyncClient:
     ) -> list[int]:
         return (await self._control(inputs.tokenize_inputs(prompt, adapter, tools)))["token_ids"]
 
+    async def count_tokens(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        adapter: str | None = None,
+        *,
+        tools: Tools | None = None,
+    ) -> int:
+        return len(await self.tokenize(prompt, adapter, tools=tools))
+
+    async def models(self) -> list[dict[str, Any]]:
+        models = repository.read_index(await self._transport.index())
+        for model in models:
+            # It may be another back end's, or have been unloaded just now.
+            with contextlib.suppress(LoraplexError):
+                if model["state"] == "ready":
+                    info = await self._control(inputs.control_inputs("info"), model["name"])
+                    model |= repository.facts(info)
+        return models
+
+    async def load_model(self, name: str) -> None:
+        await self._transport.control(name, load=True)
+
+    async def unload_model(self, name: str) -> None:
+        await self._transport.control(name, load=False)
+
     async def is_ready(self) -> bool:
         return await self._transport.is_ready()
 
@@ -100,8 +127,8 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _ask(self, request: inputs.Inputs) -> Tensors:
-        return only_response([tensors async for tensors in self._transport.call(request)])
+    async def _ask(self, request: inputs.Inputs, model: str = "") -> Tensors:
+        return only_response([tensors async for tensors in self._transport.call(request, model)])
 
-    async def _control(self, request: inputs.Inputs) -> dict[str, Any]:
-        return json.loads((await self._ask(request))["text_output"][0])
+    async def _control(self, request: inputs.Inputs, model: str = "") -> dict[str, Any]:
+        return json.loads((await self._ask(request, model))["text_output"][0])

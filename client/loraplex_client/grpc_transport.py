@@ -1,7 +1,8 @@
 """gRPC, through tritonclient's stubs. Each request has its own stream on a shared channel,
 because gRPC cancels whole streams."""
 
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -11,6 +12,7 @@ from tritonclient.utils import serialize_byte_tensor
 
 from loraplex_client.errors import LoraplexError, UnreachableError, error_from_message
 from loraplex_client.inputs import Inputs, is_loopback
+from loraplex_client.repository import control_error
 from loraplex_client.results import Tensors
 
 _OPTIONS = [
@@ -20,6 +22,7 @@ _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
+_INDEX = service_pb2.RepositoryIndexRequest()
 
 
 class GrpcTransport:
@@ -28,8 +31,10 @@ class GrpcTransport:
         self._channel = grpc.insecure_channel(address, _options(address))
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
-    def call(self, inputs: Inputs) -> Generator[Tensors, None, None]:
-        call = self._stub.ModelStreamInfer(iter([_request(self._model, inputs)]), self._timeout)
+    def call(self, inputs: Inputs, model: str = "") -> Generator[Tensors, None, None]:
+        call = self._stub.ModelStreamInfer(
+            iter([_request(model or self._model, inputs)]), self._timeout
+        )
         try:
             for response in call:
                 yield _tensors(response)
@@ -44,6 +49,14 @@ class GrpcTransport:
             return self._stub.ModelReady(request, self._timeout).ready
         except grpc.RpcError:
             return False
+
+    def index(self) -> list[dict[str, Any]]:
+        with _repository_errors(self._address):
+            return _entries(self._stub.RepositoryIndex(_INDEX, self._timeout))
+
+    def control(self, model: str, *, load: bool) -> None:
+        with _repository_errors(self._address):
+            _control(self._stub, model, load, self._timeout)
 
     def close(self) -> None:
         self._channel.close()
@@ -62,8 +75,8 @@ class AsyncGrpcTransport:
             self._made_stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         return self._made_stub
 
-    async def call(self, inputs: Inputs) -> AsyncGenerator[Tensors, None]:
-        requests = iter([_request(self._model, inputs)])
+    async def call(self, inputs: Inputs, model: str = "") -> AsyncGenerator[Tensors, None]:
+        requests = iter([_request(model or self._model, inputs)])
         call = self._stub.ModelStreamInfer(requests, timeout=self._timeout)
         try:
             async for response in call:
@@ -79,6 +92,14 @@ class AsyncGrpcTransport:
             return (await self._stub.ModelReady(request, timeout=self._timeout)).ready
         except grpc.RpcError:
             return False
+
+    async def index(self) -> list[dict[str, Any]]:
+        with _repository_errors(self._address):
+            return _entries(await self._stub.RepositoryIndex(_INDEX, timeout=self._timeout))
+
+    async def control(self, model: str, *, load: bool) -> None:
+        with _repository_errors(self._address):
+            await _control(self._stub, model, load, self._timeout)
 
     async def close(self) -> None:
         if self._channel is not None:
@@ -118,6 +139,27 @@ def _tensors(response: Any) -> Tensors:
         ]
         for output in response.infer_response.outputs
     }
+
+
+def _entries(index: Any) -> list[dict[str, Any]]:
+    return [{"name": m.name, "state": m.state, "reason": m.reason} for m in index.models]
+
+
+def _control(stub: Any, model: str, load: bool, timeout: float | None) -> Any:
+    call = "RepositoryModelLoad" if load else "RepositoryModelUnload"
+    request = getattr(service_pb2, f"{call}Request")(model_name=model)
+    return getattr(stub, call)(request, timeout=timeout)
+
+
+@contextmanager
+def _repository_errors(address: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        # Triton's refusal to load has the same status as a broken connection.
+        if "load" in (details := error.details() or ""):
+            raise control_error(details) from None
+        raise _failure(address, error) from None
 
 
 def _failure(address: str, error: Any) -> LoraplexError:

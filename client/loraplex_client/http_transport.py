@@ -10,16 +10,20 @@ import httpx
 
 from loraplex_client.errors import LoraplexError, UnreachableError, error_from_message
 from loraplex_client.inputs import Inputs, is_loopback
+from loraplex_client.repository import control_error
 from loraplex_client.results import Tensors
 
 
 class HttpTransport:
     def __init__(self, url: str, model: str, timeout: float | None) -> None:
-        self._url = url
-        self._http = httpx.Client(**_options(url, model, timeout))
+        self._url, self._model = url, model
+        self._http = httpx.Client(**_options(url, timeout))
 
-    def call(self, inputs: Inputs) -> Generator[Tensors, None, None]:
-        with _typed_errors(self._url), self._http.stream(**_request(inputs)) as response:
+    def call(self, inputs: Inputs, model: str = "") -> Generator[Tensors, None, None]:
+        with (
+            _typed_errors(self._url),
+            self._http.stream(**_request(model or self._model, inputs)) as response,
+        ):
             body = _Body(response)
             for data in response.iter_bytes():
                 yield from body.feed(data)
@@ -27,9 +31,17 @@ class HttpTransport:
 
     def is_ready(self) -> bool:
         try:
-            return self._http.get("ready").is_success
+            return self._http.get(_route(self._model, "ready")).is_success
         except httpx.TransportError:
             return False
+
+    def index(self) -> list[dict[str, Any]]:
+        with _typed_errors(self._url):
+            return _read_answer(self._http.post("repository/index"))
+
+    def control(self, model: str, *, load: bool) -> None:
+        with _typed_errors(self._url):
+            _read_answer(self._http.post(_control_route(model, load)))
 
     def close(self) -> None:
         self._http.close()
@@ -37,12 +49,12 @@ class HttpTransport:
 
 class AsyncHttpTransport:
     def __init__(self, url: str, model: str, timeout: float | None) -> None:
-        self._url = url
-        self._http = httpx.AsyncClient(**_options(url, model, timeout))
+        self._url, self._model = url, model
+        self._http = httpx.AsyncClient(**_options(url, timeout))
 
-    async def call(self, inputs: Inputs) -> AsyncGenerator[Tensors, None]:
+    async def call(self, inputs: Inputs, model: str = "") -> AsyncGenerator[Tensors, None]:
         with _typed_errors(self._url):
-            async with self._http.stream(**_request(inputs)) as response:
+            async with self._http.stream(**_request(model or self._model, inputs)) as response:
                 body = _Body(response)
                 async for data in response.aiter_bytes():
                     for tensors in body.feed(data):
@@ -52,9 +64,17 @@ class AsyncHttpTransport:
 
     async def is_ready(self) -> bool:
         try:
-            return (await self._http.get("ready")).is_success
+            return (await self._http.get(_route(self._model, "ready"))).is_success
         except httpx.TransportError:
             return False
+
+    async def index(self) -> list[dict[str, Any]]:
+        with _typed_errors(self._url):
+            return _read_answer(await self._http.post("repository/index"))
+
+    async def control(self, model: str, *, load: bool) -> None:
+        with _typed_errors(self._url):
+            _read_answer(await self._http.post(_control_route(model, load)))
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -84,16 +104,16 @@ class _Body:
         try:
             fields = dict(json.loads(source))
         except (ValueError, TypeError):
-            raise LoraplexError(f"HTTP {self._status}, not from Triton: {source[:200]!r}") from None
+            raise _foreign(self._status, source) from None
         if "error" in fields or self._status != httpx.codes.OK:
             raise error_from_message(str(fields.get("error", fields)))
         # The routes turn a tensor of one element into a scalar.
         return {name: x if isinstance(x, list) else [x] for name, x in fields.items()}
 
 
-def _options(url: str, model: str, timeout: float | None) -> dict[str, Any]:
+def _options(url: str, timeout: float | None) -> dict[str, Any]:
     return {
-        "base_url": f"{url}/v2/models/{quote(model)}",
+        "base_url": f"{url}/v2",
         "trust_env": not is_loopback(url),
         "timeout": httpx.Timeout(timeout, connect=10),
         # Each request holds a connection while it runs, so a limit would cap the batch.
@@ -101,9 +121,31 @@ def _options(url: str, model: str, timeout: float | None) -> dict[str, Any]:
     }
 
 
-def _request(inputs: Inputs) -> dict[str, Any]:
+def _route(model: str, action: str) -> str:
+    return f"models/{quote(model, safe='')}/{action}"
+
+
+def _control_route(model: str, load: bool) -> str:
+    return f"repository/{_route(model, 'load' if load else 'unload')}"
+
+
+def _read_answer(response: httpx.Response) -> Any:
+    try:
+        answer = response.json() if response.content else None
+        if not response.is_success:
+            raise control_error(str(dict(answer or {})["error"]))
+    except (ValueError, TypeError, KeyError):
+        raise _foreign(response.status_code, response.content) from None
+    return answer
+
+
+def _foreign(status: int, body: bytes) -> LoraplexError:
+    return LoraplexError(f"HTTP {status}, not from Triton: {body[:200]!r}")
+
+
+def _request(model: str, inputs: Inputs) -> dict[str, Any]:
     route = "generate_stream" if inputs.get("stream") else "generate"
-    return {"method": "POST", "url": route, "json": inputs}
+    return {"method": "POST", "url": _route(model, route), "json": inputs}
 
 
 @contextmanager

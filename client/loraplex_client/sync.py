@@ -1,10 +1,12 @@
 """The blocking client."""
 
+import contextlib
 import json
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self
 
-from loraplex_client import inputs
+from loraplex_client import inputs, repository
+from loraplex_client.errors import LoraplexError
 from loraplex_client.grpc_transport import GrpcTransport
 from loraplex_client.http_transport import HttpTransport
 from loraplex_client.inputs import Prompt, Tools
@@ -97,6 +99,34 @@ class Client:
     ) -> list[int]:
         return self._control(inputs.tokenize_inputs(prompt, adapter, tools))["token_ids"]
 
+    def count_tokens(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        adapter: str | None = None,
+        *,
+        tools: Tools | None = None,
+    ) -> int:
+        return len(self.tokenize(prompt, adapter, tools=tools))
+
+    def models(self) -> list[dict[str, Any]]:
+        """Every model of the server. A ready Loraplex has its `context_length` and other facts."""
+        models = repository.read_index(self._transport.index())
+        for model in models:
+            # It may be another back end's, or have been unloaded just now.
+            with contextlib.suppress(LoraplexError):
+                if model["state"] == "ready":
+                    info = self._control(inputs.control_inputs("info"), model["name"])
+                    model |= repository.facts(info)
+        return models
+
+    def load_model(self, name: str) -> None:
+        """Returns once it is ready. The server must allow model control."""
+        self._transport.control(name, load=True)
+
+    def unload_model(self, name: str) -> None:
+        """It takes no more requests, and frees its memory when the open ones have ended."""
+        self._transport.control(name, load=False)
+
     def is_ready(self) -> bool:
         return self._transport.is_ready()
 
@@ -109,8 +139,8 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, request: inputs.Inputs) -> Tensors:
-        return only_response(list(self._transport.call(request)))
+    def _ask(self, request: inputs.Inputs, model: str = "") -> Tensors:
+        return only_response(list(self._transport.call(request, model)))
 
-    def _control(self, request: inputs.Inputs) -> dict[str, Any]:
-        return json.loads(self._ask(request)["text_output"][0])
+    def _control(self, request: inputs.Inputs, model: str = "") -> dict[str, Any]:
+        return json.loads(self._ask(request, model)["text_output"][0])

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.engines import make_engine
+from tests.support.variants import Variants
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +13,8 @@ def tiny(zoo):
 def engine(tiny):
     with make_engine(tiny) as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def variants(zoo, tmp_path_factory):
+    return Variants(zoo, tmp_path_factory.mktemp("variants"))

@@ -3,9 +3,10 @@
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 
-from loraplex import InvalidArgumentError, NotFoundError, Settings
+from loraplex import InvalidArgumentError, NotFoundError, Request, Settings
 from tests.support.engines import check_staggered, greedy, make_engine
 from tests.support.folders import edit_json, edit_tensors
 from tests.support.tiny import Tiny, random_prompt
@@ -69,6 +70,50 @@ def test_an_old_config_and_old_buffers_are_understood(copy):
         check_staggered(engine, copy.judge, [greedy(random_prompt(30), "full")])
 
 
+def pickle_weights(copy, alter=dict, **options):
+    source = copy.model / "model.safetensors"
+    weights = alter(safetensors.torch.load_file(source))
+    torch.save(weights, copy.model / "pytorch_model.bin", **options)
+    source.unlink()
+
+
+@pytest.mark.parametrize("zipped", [True, False], ids=["mapped", "before torch 1.6"])
+def test_pickled_weights(tiny, copy, zipped):
+    pickle_weights(copy, _use_new_zipfile_serialization=zipped)
+    with make_engine(copy) as engine:
+        check_staggered(engine, tiny.judge, [greedy(random_prompt(9), "full")])
+
+
+def test_a_pickle_that_would_run_code_or_is_cut_off_is_refused(copy):
+    pickle_weights(copy, lambda weights: weights | {"extra": shutil.Error()})
+    with pytest.raises(InvalidArgumentError, match=r"pytorch_model.bin: it holds objects other"):
+        make_engine(copy)
+    path = copy.model / "pytorch_model.bin"
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(InvalidArgumentError, match=r"cannot read the model's pytorch_model.bin"):
+        make_engine(copy)
+
+
+def test_the_operators_template_serves_all_but_an_adapter_with_its_own(tiny, tmp_path):
+    own, template = tiny.copy(tmp_path), tmp_path / "chat.jinja"
+    template.write_text("{{ messages[0].content }}!", encoding="utf-8-sig")
+    shutil.copy(tiny.model / "tokenizer.json", own.adapters / "q-v")
+    (own.adapters / "wide" / "chat_template.jinja").write_text("{{ messages[0].content }}?")
+    messages = [{"role": "user", "content": "fox"}]
+    with make_engine(own, chat_template=template) as engine:
+        for name, text in [(None, "fox!"), ("full", "fox!"), ("q-v", "fox!"), ("wide", "fox?")]:
+            token_ids = engine.tokenize(Request(messages=messages, adapter=name))
+            assert tiny.tokenizer.decode(token_ids) == text
+
+
+@pytest.mark.parametrize("text", [None, "{% for %}", "chatml"])
+def test_a_bad_template_stops_the_start(tiny, tmp_path, text):
+    if text:
+        (tmp_path / "chat.jinja").write_text(text)
+    with pytest.raises(InvalidArgumentError, match=r"chat template .*chat\.jinja"):
+        make_engine(tiny, chat_template=tmp_path / "chat.jinja")
+
+
 def test_a_tied_config_with_its_own_head_follows_transformers(copy):
     edit_json(copy.model / "config.json", tie_word_embeddings=True)
     with make_engine(copy) as engine:
@@ -91,6 +136,9 @@ def test_sizes_are_read_as_people_write_them(text, size):
         {"dtype": "int4"},
         {"timeout": "nan"},
         {"mem": "1"},
+        {"prefill_share": "1.5"},
+        {"accumulate_requests": "0"},
+        {"tensor_parallel": True},
     ],
     ids=str,
 )

@@ -15,6 +15,8 @@ CASES = {
     "window over blocks": AttentionProbe([(200,), (110,), (1,)], 2, 1, 16, window=140),
     "window of one": AttentionProbe([(20,), (1,)], 2, 1, 16, window=1),
     "capped scores": AttentionProbe([(40, 9), (1, 1)], 4, 2, 16, cap=1.5),
+    "ALiBi": AttentionProbe([(150, 9), (20, 0), (1, 1)], 3, 3, 16, alibi=True),
+    "ALiBi on shared heads": AttentionProbe([(40, 9), (1, 1)], 6, 2, 16, window=30, alibi=True),
     "widest head": AttentionProbe([(40,), (1,)], 2, 1, 256, qk_norm=True),
 }
 

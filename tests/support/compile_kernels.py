@@ -54,7 +54,7 @@ def launch_everything(dtype):
         kernels.rescale(qkv, qkv, (4096, 1024, 1024), 0, batch.lora, pool)
         kernels.add_lora(qkv, x, Linear(x, None, 4096, (4096, 1024, 1024), 0), batch.lora, pool)
         q = kernels.rotate_and_store(qkv, x.float(), x.float(), 1e-5, pool.kv[0], batch.attention)
-        kernels.attention(q, pool.kv[0], batch.attention, Attention(0.1, 4096, 50.0))
+        kernels.attention(q, pool.kv[0], batch.attention, Attention(0.1, 4096, 50.0, x.float()))
         kernels.activate(qkv, GELU)
 
 

@@ -5,7 +5,7 @@ import time
 import torch
 
 from loraplex import Engine, Request, Settings
-from loraplex.engine.resources import choose_kernels
+from loraplex.ranks.resources import choose_kernels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 1}
@@ -24,6 +24,9 @@ def make_kernels(backend):
 def make_engine(tiny, **settings):
     settings = {"adapters": tiny.adapters, "memory": "8MiB", "dtype": "float32"} | settings
     device = DEVICE if settings.get("kernels", "triton") == "triton" else "cpu"
+    if device == "cuda":  # with too few GPUs, ranks share one
+        ranks = range(settings.get("tensor_parallel", 1))
+        device += ":" + ",".join(str(rank % torch.cuda.device_count()) for rank in ranks)
     return Engine(Settings(tiny.model, **settings), device)
 
 

@@ -34,11 +34,15 @@ class Catalog:
         self._hub_patterns = hub_patterns
         self.downloaded: dict[str, Path] = {}  # by hub id
         self._aliases: dict[str, Path | str] = {}
+        self.base_names: set[str] = set()  # aliases of the base model itself
         for alias in aliases:
             name, _, target = alias.partition("=")
-            if name in self._aliases:
+            if name in self._aliases or name in self.base_names:
                 raise InvalidArgumentError(f"--adapter gives the name {shown(name)} twice")
-            self._aliases[name] = self._read_target(name, target)
+            if not target or target in self.base_names:
+                self.base_names.add(name)
+            else:
+                self._aliases[name] = self._read_target(name, target)
 
     def resolve(self, adapter_id: str) -> list[Term]:
         """An exact name wins over a mix."""
@@ -52,6 +56,8 @@ class Catalog:
         return [Term(name, weight, self.source(name)) for name, weight in _parse_mix(adapter_id)]
 
     def source(self, name: str) -> Path | str:
+        if name in self.base_names:
+            raise InvalidArgumentError(f"{shown(name)} is the base model: leave it out")
         source = self._aliases.get(name) or self._below_root(name)
         if name not in self._aliases and not _holds_adapter(source):
             allowed = any(fnmatchcase(name, pattern) for pattern in self._hub_patterns)
@@ -65,7 +71,7 @@ class Catalog:
     def names(self) -> list[str]:
         found = set(_walk(self._root, "", ())) if self._root else set()
         requested = self.downloaded.copy().keys() - self._aliases.values()
-        return sorted(found | self._aliases.keys() | requested)
+        return sorted(found | self._aliases.keys() | requested | self.base_names)
 
     def _below_root(self, name: str) -> Path | None:
         parts = name.split("/")

@@ -12,6 +12,7 @@ import torch
 
 from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.memory import reserve
+from loraplex.models.weight_files import unpickling_fault
 from loraplex.parsing import parse_object
 
 try:
@@ -112,9 +113,7 @@ def parse_tensors(name: str, data: torch.Tensor) -> dict[str, torch.Tensor]:
     try:
         return _parse_pickle(data) if name.endswith(".bin") else _parse_safetensors(data)
     except Exception as error:  # unpickling raises many kinds
-        reason = str(error).partition("\n")[0][:200]
-        if "Weights only load failed" in reason:
-            reason = "it holds objects other than tensors, which are never unpickled"
+        reason = unpickling_fault(error)
         raise InvalidArgumentError(
             f"{name} is cut off, damaged or not floating point ({reason}). Save or copy it again"
         ) from None

@@ -28,6 +28,10 @@ class Library:
         self._downloads: dict[str, Future[Path]] = {}
         self._lock = threading.Lock()
 
+    def canonical(self, adapter_id: str | None) -> str:
+        """Empty for the base model, by whatever name."""
+        return "" if not adapter_id or adapter_id in self._catalog.base_names else adapter_id
+
     def fetch(self, adapter_id: str, claim: Claim, report: Report) -> None:
         """Calls `report` at most once, perhaps later and under a lock. Release the claim after."""
         try:
@@ -71,9 +75,7 @@ class Library:
         listing = []
         for name in self._catalog.names():
             try:
-                listing.append(
-                    {"name": name, **self._describe(self._catalog.source(name), in_pool)}
-                )
+                listing.append({"name": name, **self._describe(name, in_pool)})
             except (NotFoundError, FileNotFoundError):
                 continue  # removed just now
             except (LoraplexError, OSError) as error:
@@ -111,8 +113,10 @@ class Library:
         except InvalidArgumentError as error:
             return error
 
-    def _describe(self, source: Path | str, in_pool: Container[str]) -> dict[str, Any]:
-        if isinstance(source, str):
+    def _describe(self, name: str, in_pool: Container[str]) -> dict[str, Any]:
+        if not self.canonical(name):
+            return {"tier": "base"}
+        if isinstance(source := self._catalog.source(name), str):
             return {"tier": "hub"}
         stamp, version = Stamp.of(source), self.store.latest(source)
         if version is None or version.loading:

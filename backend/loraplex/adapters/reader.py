@@ -1,8 +1,9 @@
 """Turns an adapter's folder into what the engine runs, using every tensor or refusing it all."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
 from loraplex.adapters.config import AdapterConfig, parse_config
@@ -15,17 +16,17 @@ from loraplex.adapters.files import (
     parse_tensors,
     read_bytes,
 )
-from loraplex.adapters.keys import Saved, not_finite
+from loraplex.adapters.keys import Saved
 from loraplex.adapters.layers import LayerChanges
+from loraplex.adapters.shards import cut_adaptation
 from loraplex.adapters.text import TextReader
 from loraplex.adapters.vocabulary import VocabularyChanges
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.kernels.interface import Kernels
-from loraplex.kernels.layout import PageShape
-from loraplex.kernels.tiling import NotFiniteError, tile_adapter
 from loraplex.models.adaptation import Adaptation
 from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.config import ModelConfig
+from loraplex.models.sharding import Shard
 from loraplex.models.tokenizer import TextRules
 from loraplex.parsing import parse_object
 
@@ -40,13 +41,13 @@ class UnsupportedError(InvalidArgumentError):
 @dataclass(frozen=True, eq=False)
 class Adapter:
     digest: str  # of its files' content, which is its identity
-    adaptation: Adaptation
+    adaptation: Adaptation  # the first rank's
     text: TextRules
     invocation: tuple[int, ...]  # for activated LoRA
     unmixable: str | None  # why it is no sum of deltas, if it is not
     targets: tuple[str, ...]  # the last parts of the adapted modules' names
     warnings: tuple[str, ...]
-    num_bytes: int  # in host memory, without its tokenizer
+    num_bytes: int  # in host memory on all ranks, without its tokenizer
     tokenizer_bytes: int  # 0 for the base model's
 
 
@@ -55,11 +56,15 @@ class AdapterReader:
     """Safe to call from any thread. The base's weights are read only for DoRA and the like."""
 
     model_name: str
-    model: ModelConfig
+    shards: Sequence[Shard]  # one for each rank
     base: Callable[[], Checkpoint]
     kernels: Kernels
-    page: PageShape
     text: TextReader
+    adopt: Callable[[Sequence[Adaptation]], Adaptation] = itemgetter(0)  # see Forward.adopt
+
+    @property
+    def model(self) -> ModelConfig:
+        return self.shards[0].model
 
     def check_config(self, source: bytes) -> tuple[AdapterConfig, tuple[str, ...]]:
         """All that can be told without the weights: the config, and warnings."""
@@ -110,22 +115,14 @@ class AdapterReader:
         layers = LayerChanges(saved, config, self.model, self.base, self.kernels.storage_dtype)
         for module in self.model.modules[:-2]:
             (layers.add_norm if module.is_norm else layers.add_projection)(module)
-        vocabulary = VocabularyChanges(saved, config, self.model, self.base, self.kernels, layers)
+        vocabulary = VocabularyChanges(saved, config, self.model, self.base, layers)
         saved.require_all_taken()
         if not layers.adapted and not layers.replaced:
             raise InvalidArgumentError("it would change nothing in this model. Save it again")
-        try:
-            tiled = tile_adapter(layers.deltas, self.model.num_targets, self.page, layers.affines)
-        except NotFiniteError as error:
-            raise not_finite(
-                [m for m in self.model.modules if m.target <= error.target][-1]
-            ) from None
-        adaptation = Adaptation(
-            tiled, layers.features, vocabulary.size, vocabulary.embedding, vocabulary.head
-        )
+        shards = [cut_adaptation(shard, layers, vocabulary, self.kernels) for shard in self.shards]
 
         text = self.text.read(texts)
-        size = adaptation.num_bytes + tiled.table.nbytes + tiled.tile_entries.nbytes
+        size = sum(s.num_bytes + s.tiled.table.nbytes + s.tiled.tile_entries.nbytes for s in shards)
         own_tokenizer = text.tokenizer is not self.text.base.tokenizer
         unmixable = (
             "is an activated LoRA" if config.invocation else next(iter(layers.replaced), None)
@@ -133,7 +130,7 @@ class AdapterReader:
         targets = tuple(sorted({module.name.rpartition(".")[2] for module in layers.adapted}))
         return Adapter(
             digest=digest,
-            adaptation=adaptation,
+            adaptation=self.adopt(shards),
             text=text,
             invocation=config.invocation,
             unmixable=unmixable,

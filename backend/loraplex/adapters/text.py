@@ -70,5 +70,7 @@ class TextReader:
                     f"{error}. Save its tokenizer again, or delete those files to use the base's"
                 ) from None
         base = self.base.tokenizer
-        tokenizer.inherit_template(base)
+        # The base's template may be the operator's, which the base's files do not hold.
+        if not tokenizer.chat_template or not files.keys() & {_SETTINGS, _TEMPLATE}:
+            tokenizer.set_template(base.chat_template)
         return base if tokenizer.fingerprint == base.fingerprint else tokenizer

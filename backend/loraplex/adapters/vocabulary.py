@@ -6,20 +6,23 @@ from dataclasses import replace
 import torch
 
 from loraplex.adapters.config import AdapterConfig
-from loraplex.adapters.keys import Saved, finite
+from loraplex.adapters.keys import Saved
 from loraplex.adapters.layers import LayerChanges
 from loraplex.errors import InvalidArgumentError
-from loraplex.kernels.interface import Kernels
 from loraplex.kernels.tiling import LoraWeights
 from loraplex.models.adaptation import EmbeddingDelta, Feature, TableEdit
 from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.config import ModelConfig, Module
+from loraplex.models.weights import norming_gain
 
 Rows = tuple[torch.Tensor, torch.Tensor]  # sorted token ids, and their rows
 
 
 class VocabularyChanges:
-    """Works out `size`, `embedding` and `head`. The head's LoRA joins the layers' changes."""
+    """Works out `size`, `embedding` and `head`. The head's LoRA joins the layers' changes.
+
+    The edits are for the whole model and not packed, and may be views of the adapter's file.
+    """
 
     def __init__(
         self,
@@ -27,11 +30,10 @@ class VocabularyChanges:
         config: AdapterConfig,
         model: ModelConfig,
         base: Callable[[], Checkpoint],
-        kernels: Kernels,
         layers: LayerChanges,
     ) -> None:
         self._saved, self._config, self._model = saved, config, model
-        self._base, self._kernels, self._layers = base, kernels, layers
+        self._base, self._layers = base, layers
         tables, rows = self._take_tables(), self._take_rows()
         sizes = [len(table) for table in tables.values()] or [model.vocab_size]
         trained = [int(ids[-1]) + 1 for ids, _ in rows.values()]
@@ -39,17 +41,14 @@ class VocabularyChanges:
         modules = (model.embedding, model.head)
         self._tables = {m: self._resized(m, tables.get(m), rows.get(m)) for m in modules}
 
-        packed: dict[int, torch.Tensor] = {}  # so that a tied pair is stored once
         edits = []
         for module, table in self._tables.items():
-            edit = None
-            if table is not None:
-                if id(table) not in packed:
-                    packed[id(table)] = finite(kernels.pack(table), module)
-                edit = TableEdit(packed[id(table)])
+            edit = None if table is None else TableEdit(table)
+            if table is not None and module is model.head and model.normed_head:
+                edit = TableEdit(table, gain=norming_gain(table))
             if module in rows:
+                self._refuse_if_normed(module)
                 ids, values = rows[module]
-                values = finite(values.to(kernels.dtype), module)
                 edit = replace(edit or TableEdit(), token_ids=ids, rows=values)
             if edit is not None:
                 layers.replaced.append(f"replaces rows of {module.name}")
@@ -119,6 +118,13 @@ class VocabularyChanges:
             )
         return torch.cat([table, table.new_zeros(missing, table.shape[1])]) if missing else table
 
+    def _refuse_if_normed(self, module: Module) -> None:
+        if module.role == "head" and self._model.normed_head:
+            raise InvalidArgumentError(
+                "it adapts lm_head, which in this model is a NormHead that PEFT cannot adapt. "
+                "Train it with lm_head in modules_to_save instead"
+            )
+
     def _weight(self, module: Module) -> torch.Tensor:
         table = self._tables[module]
         return self._base().weight(module) if table is None else table
@@ -136,12 +142,8 @@ class VocabularyChanges:
             gain = None
             if config.dora:
                 layers.replaced.append("uses DoRA")
-                gain = finite(
-                    layers.dora_gain(embedding, lookup, self._weight(embedding).T), embedding
-                )
-            a = lookup.a.T.clone(memory_format=torch.contiguous_format)
-            b = lookup.b.T.to(torch.float32, copy=True)
-            delta = EmbeddingDelta(finite(a, embedding), finite(b, embedding), lookup.scale, gain)
+                gain = layers.dora_gain(embedding, lookup, self._weight(embedding).T)
+            delta = EmbeddingDelta(lookup.a.T, lookup.b.T, lookup.scale, gain)
             self.embedding = replace(self.embedding or TableEdit(), deltas=(delta,))
 
         tied = self._model.tied_head and lookup is not None
@@ -149,6 +151,7 @@ class VocabularyChanges:
         if lora is None and lookup is not None and tied and (config.ties_lora or config.is_mlx):
             lora = LoraWeights(lookup.b.T, lookup.a.T, lookup.scale)
         if lora is not None:
+            self._refuse_if_normed(head)
             layers.features |= Feature.HEAD
             layers.add_delta(head, lora)
             if config.dora:

@@ -10,11 +10,11 @@ from loraplex.adapters.store import Claim
 from loraplex.engine.assembly import Assembly
 from loraplex.engine.prompts import encode_prompt
 from loraplex.engine.request import Request
-from loraplex.engine.resources import worker_pool
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.sampling_params import DEFAULT_MAX_TOKENS, SamplingParams, parse_sampling
 from loraplex.models.tokenizer import Tokenizer
+from loraplex.ranks.resources import worker_pool
 from loraplex.settings import format_size
 
 # Each takes about 300 bytes until it is sent.
@@ -94,7 +94,7 @@ class Intake:
         text = selection.text if selection else self._assembly.text
         vocab_size = selection.vocab_size if selection else config.vocab_size
         params = SamplingParams(**{**text.sampling_defaults, **sampling})
-        prompt = encode_prompt(text.tokenizer, request, config.context_length)
+        prompt = encode_prompt(text, request, config.context_length)
         owner = f" of adapter {shown(name)}" if name else ""
         _check_vocabulary("the prompt", prompt, vocab_size, owner)
         _check_vocabulary("logit_bias", params.logit_bias, vocab_size, owner)
@@ -127,11 +127,12 @@ class Intake:
         if selection is not None:
             num_pages += sum(adapter.adaptation.num_pages for adapter, _ in selection.terms)
             asked += f", with adapter {shown(name)},"
-        pool = self._assembly.runner.pool
-        if num_pages > len(pool.pages):
+        forward = self._assembly.forward
+        if num_pages > forward.num_pages:
+            page_bytes = forward.pool.page.num_bytes
             raise InvalidArgumentError(
-                f"{asked} need {format_size(num_pages * pool.page.num_bytes)}, and the whole pool "
-                f"is {format_size(pool.pages.nbytes)}. Ask for less, or raise --memory"
+                f"{asked} need {format_size(num_pages * page_bytes)}, and the whole pool "
+                f"is {format_size(forward.num_pages * page_bytes)}. Ask for less, or raise --memory"
             )
         return Prepared(
             request,

@@ -23,11 +23,13 @@ from loraplex.engine.sample import Sample
 from loraplex.errors import (
     InvalidArgumentError,
     LoraplexError,
+    StoppedError,
     UnavailableError,
     as_loraplex_error,
     shown,
 )
 from loraplex.kernels.layout import PAGE_TOKENS
+from loraplex.models.runner import run_step
 from loraplex.scheduling.admission import Admission
 from loraplex.scheduling.pages import PageTable
 from loraplex.scheduling.scheduler import Plan, Scheduler, Sequence
@@ -64,7 +66,7 @@ class _Dropped(NamedTuple):
 
 
 class Engine:
-    """One base model on one device.
+    """One base model on one device or, with `tensor_parallel`, on a list such as cuda:0,1.
 
     `submit`, `abort`, `tokenize`, `adapters` and `info` may be called from any thread. Call
     `step` and `generate` from the thread that made the engine. `sharers` is the number of
@@ -75,7 +77,7 @@ class Engine:
         self._settings = settings
         self._parts = parts = assemble(settings, device, sharers)
         self._intake = Intake(parts)
-        pages = PageTable(len(parts.runner.pool.pages))
+        pages = PageTable(parts.forward.num_pages)
         admission = Admission(**{f.name: getattr(settings, f.name) for f in fields(Admission)})
         self._scheduler = Scheduler(pages, PAGE_TOKENS, parts.max_batch_tokens, admission)
         self._inbox: queue.SimpleQueue[_Job | _Ready | _Abort | _Dropped] = queue.SimpleQueue()
@@ -83,7 +85,7 @@ class Engine:
         self._accepted: set[Request] = set()  # the jobs, and those still in the inbox
         self._jobs: dict[Request, _Job] = {}
         self._samples: dict[Sequence, Sample] = {}  # those in the scheduler
-        self._residents = Residents(parts.runner.pool)
+        self._residents = Residents(parts.forward)
         self._updates: list[Update] = []
         self._next_deadline = math.inf
         self._most_adapters = 0
@@ -98,6 +100,7 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Raises for bad sampling keys, or when full. Other faults come in the request's update."""
         sampling, name = read_sampling(request)
+        name = self._parts.adapters.canonical(name)
         with self._door:
             if request in self._accepted:
                 raise InvalidArgumentError("that Request object is already in the engine")
@@ -118,12 +121,18 @@ class Engine:
         self._inbox.put(_Abort(request))
 
     def step(self, wait: float = 0.1) -> list[Update]:
-        """One forward pass. With nothing to run, it first waits up to `wait` seconds for work."""
+        """One forward pass. With nothing to run, it first waits up to `wait` seconds for work.
+
+        Raises UnavailableError, now and from then on, if a rank has died.
+        """
         self._read_inbox(0 if self._samples else wait)
+        self._parts.forward.tend()
         self._expire()
         plan = self._scheduler.schedule()
         try:
             self._run(plan)
+        except StoppedError:
+            raise
         except Exception as error:
             log.exception("a step failed")
             for piece in plan.pieces:
@@ -158,38 +167,37 @@ class Engine:
     def tokenize(self, request: Request) -> list[int]:
         """With an adapter, it waits for that to be read, since it may have its own tokenizer."""
         text, library = self._parts.text, self._parts.adapters
-        if request.adapter:
+        if name := library.canonical(request.adapter):
             claim, outcome = Claim(), Future[Selection | Exception]()
             try:
-                library.fetch(request.adapter, claim, outcome.set_result)
+                library.fetch(name, claim, outcome.set_result)
                 if isinstance(selection := outcome.result(self._settings.timeout), Exception):
                     raise selection
             finally:
                 library.store.release(claim)
             text = selection.text
-        return encode_prompt(
-            text.tokenizer, request, max(100_000, 4 * self._parts.config.context_length)
-        )
+        return encode_prompt(text, request, max(100_000, 4 * self._parts.config.context_length))
 
     def adapters(self) -> list[dict[str, Any]]:
         return self._parts.adapters.describe(self._residents)
 
     def info(self) -> dict[str, Any]:
         parts, scheduler, pages = self._parts, self._scheduler, self._scheduler.pages
-        kernels = parts.runner.decoder.kernels
+        kernels = parts.forward.decoder.kernels
         adapter_pages = pages.num_adapter_pages
         return {
             "model": self._settings.model,
             "family": parts.config.family,
             "context_length": parts.config.context_length,
             "vocab_size": parts.config.vocab_size,
-            "has_chat_template": bool(parts.text.tokenizer.chat_template),
+            "has_chat_template": parts.text.can_chat,
             "device": str(kernels.device),
+            "ranks": parts.forward.describe(),
             "dtype": str(kernels.dtype).removeprefix("torch."),
             "kernels": kernels.name,
-            "cuda_graphs": len(parts.runner.graphs or ()),
+            "cuda_graphs": len(parts.forward.graphs or ()),
             "threads": parts.threads,
-            "page_bytes": parts.runner.pool.page.num_bytes,
+            "page_bytes": parts.forward.pool.page.num_bytes,
             "pages": pages.num_pages,
             "kv_pages": pages.num_pages - pages.num_free - adapter_pages,
             "adapter_pages": adapter_pages,
@@ -204,8 +212,9 @@ class Engine:
         }
 
     def close(self) -> None:
-        """Ends the worker threads."""
+        """Ends the worker threads, and the other ranks."""
         self._intake.close()
+        self._parts.forward.close()
 
     def __enter__(self) -> Self:
         return self
@@ -216,7 +225,9 @@ class Engine:
         self.close()
 
     def _is_full(self) -> bool:
-        return len(self._accepted) - self._scheduler.num_running_requests >= self._settings.max_queue
+        return (
+            len(self._accepted) - self._scheduler.num_running_requests >= self._settings.max_queue
+        )
 
     def _read_inbox(self, wait: float) -> None:
         with contextlib.suppress(queue.Empty):
@@ -264,7 +275,7 @@ class Engine:
             for work in self._samples[piece.sequence].works(piece, self._residents):
                 owners.append(piece.sequence)
                 works.append(work)
-        results = self._parts.runner.run(works)
+        results = run_step(self._parts.forward, works)
         num_adapters = len({work.run.adapter for work in works} - {None})
         self._most_adapters = max(self._most_adapters, num_adapters)
         for sequence, result in zip(owners, results, strict=True):

@@ -5,8 +5,8 @@ from weakref import WeakValueDictionary
 
 from loraplex.adapters.reader import Adapter
 from loraplex.adapters.selection import Selection
-from loraplex.kernels.layout import Pool
-from loraplex.models.adaptation import DeviceAdapter, blend
+from loraplex.models.adaptation import DeviceAdapter
+from loraplex.models.forward import Forward
 from loraplex.scheduling.pages import AdapterNeed
 
 
@@ -24,8 +24,8 @@ def needs_of(selection: Selection | None) -> tuple[AdapterNeed, ...]:
 class Residents:
     """The scheduler says whose pages are whose. This fills them, when a step first needs them."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
         self._placed: dict[str, DeviceAdapter] = {}  # by digest
         # A mix lives for as long as a sample holds on to it.
         self._blends: WeakValueDictionary[object, DeviceAdapter] = WeakValueDictionary()
@@ -47,10 +47,10 @@ class Residents:
         if selection.is_plain and active:
             return terms[0][0]
         if (blended := self._blends.get(terms)) is None:
-            blended = self._blends[terms] = blend(terms)
+            blended = self._blends[terms] = self._forward.blend(terms)
         return blended
 
     def _place(self, adapter: Adapter, pages: Sequence[int]) -> DeviceAdapter:
         if adapter.digest not in self._placed:
-            self._placed[adapter.digest] = adapter.adaptation.place(self._pool, pages)
+            self._placed[adapter.digest] = self._forward.place(adapter.adaptation, pages)
         return self._placed[adapter.digest]

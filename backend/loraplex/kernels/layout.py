@@ -148,3 +148,5 @@ class Attention(NamedTuple):
     scale: float
     window: int | None = None  # a token sees this many positions, its own included
     cap: float | None = None  # a score s becomes cap * tanh(s / cap)
+    # ALiBi: [heads] in fp32, on the device. A score then loses slope * (its key's distance).
+    slopes: torch.Tensor | None = None

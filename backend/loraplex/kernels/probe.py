@@ -73,6 +73,7 @@ class AttentionProbe:
     window: int | None = None
     qk_norm: bool = False
     cap: float | None = None
+    alibi: bool = False
 
     def run(self, kernels: Kernels, inputs_dtype: torch.dtype) -> torch.Tensor:
         """Every step's attention output, end to end. All back ends see the same inputs."""
@@ -88,6 +89,8 @@ class AttentionProbe:
         kv = poisoned_pool(page, sum(num_pages) + 1, kernels.device).kv[1]
         pages = [share.tolist() for share in _shuffled(sum(num_pages)).split(num_pages)]
         qk_norm = 1 + draw(2, self.head_dim).float().sign() / 4 if self.qk_norm else None
+        slopes = 0.5 ** torch.linspace(1, 8, self.num_heads).to(kernels.device)
+        form = Attention(self.head_dim**-0.5, self.window, self.cap, slopes if self.alibi else None)
         starts, outputs = [0] * len(lengths), []
         for counts in self.steps:
             runs: list[Run[PlacedAdapter]] = [
@@ -99,12 +102,13 @@ class AttentionProbe:
             angles = draw(len(qkv), self.head_dim // 2).float()
             rope = torch.cat([angles.cos(), angles.sin()], dim=1)
             queries = kernels.rotate_and_store(qkv, rope, qk_norm, 1e-6, kv, batch)
-            form = Attention(self.head_dim**-0.5, self.window, self.cap)
             outputs.append(kernels.attention(queries, kv, batch, form))
         return torch.cat(outputs)
 
 
-def check_kernels(kernels: Kernels, num_heads: int, num_kv_heads: int, head_dim: int) -> None:
+def check_kernels(
+    kernels: Kernels, num_heads: int, num_kv_heads: int, head_dim: int, *, alibi: bool = False
+) -> None:
     """Raises unless every operation agrees with the reference, at the model's own head shape."""
     generator = torch.Generator().manual_seed(0)
 
@@ -122,7 +126,9 @@ def check_kernels(kernels: Kernels, num_heads: int, num_kv_heads: int, head_dim:
     owners = [0, 1, None, 1] * 10
     y, x, weight = draw(len(owners), sum(widths)), draw(len(owners), depth), draw(depth)
     affines, matrix = {1: draw(2, widths[1])}, draw(50, depth)
-    attention = AttentionProbe([(70, 3), (1, 1)], num_heads, num_kv_heads, head_dim, 50, True)
+    attention = AttentionProbe(
+        [(70, 3), (1, 1)], num_heads, num_kv_heads, head_dim, 50, True, alibi=alibi
+    )
 
     def run(backend: Kernels) -> dict[str, torch.Tensor]:
         def here(tensor: torch.Tensor) -> torch.Tensor:

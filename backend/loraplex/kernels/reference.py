@@ -117,6 +117,8 @@ class ReferenceKernels(Kernels):
             if form.cap:
                 scores = form.cap * torch.tanh(scores / form.cap)
             distance = seen[start:, None] - seen
+            if form.slopes is not None:
+                scores -= form.slopes[:, None, None] * distance
             hidden = (distance < 0) | (distance >= (form.window or len(seen)))
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             out[row : row + length] = torch.einsum("hqk,khd->qhd", weights, v)

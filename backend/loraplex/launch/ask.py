@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import loraplex_client
@@ -51,7 +52,25 @@ def list_adapters(args: argparse.Namespace) -> None:
         size = format_size(adapter["size"]) if "size" in adapter else "-"
         rank, tier, digest = (str(adapter.get(key, "-")) for key in ("rank", "tier", "digest"))
         rows.append((adapter["name"], rank, size, tier, digest[:12], "; ".join(notes)))
-    widths = [max(len(row[i]) for row in rows) for i in range(5)]
+    _print_table(rows)
+
+
+def list_models(args: argparse.Namespace) -> None:
+    with Client(args.url) as client:
+        if args.unload:
+            client.unload_model(args.unload)
+        if args.load:
+            client.load_model(args.load)
+        models = client.models()
+    rows = [["NAME", "STATE", "CONTEXT", "BASE MODEL"]]
+    for model in models:
+        facts = (str(model.get(key, "-")) for key in ("name", "state", "context_length"))
+        rows.append([*facts, model.get("model") or model["reason"]])
+    _print_table(rows)
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for *cells, note in rows:
         line = "  ".join([*map(str.ljust, cells, widths), note]).rstrip()
         print("".join(c if c.isprintable() else repr(c)[1:-1] for c in line))

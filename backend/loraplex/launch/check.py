@@ -14,10 +14,10 @@ from loraplex.adapters.text import TextReader
 from loraplex.engine import Engine, Request
 from loraplex.errors import InvalidArgumentError, LoraplexError
 from loraplex.kernels.cpu.backend import CpuKernels
-from loraplex.kernels.layout import PageShape
 from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.download import locate_model
 from loraplex.models.families import read_config
+from loraplex.models.sharding import Shard
 from loraplex.models.tokenizer import TextRules
 from loraplex.settings import Settings, format_size
 
@@ -26,12 +26,12 @@ _PROMPTS = ("The capital of France is", "def add(a, b):", "Tell me a short story
 _NEW_TOKENS = 12
 
 
-def check(name: str, model: str, *, verify: bool) -> None:
+def check(name: str, settings: Settings, *, verify: bool) -> None:
     """Raises the error that a request for the adapter would get."""
-    folder = Path(name).expanduser().absolute()
+    model, folder = settings.model, Path(name).expanduser().absolute()
     if not folder.is_dir():
         folder = download_adapter(name)
-    reader, stamp = _make_reader(model), Stamp.of(folder)
+    reader, stamp = _make_reader(settings), Stamp.of(folder)
     try:
         adapter = reader.read(folder, stamp)
     except (InvalidArgumentError, OSError) as error:
@@ -51,19 +51,20 @@ def check(name: str, model: str, *, verify: bool) -> None:
     if verify:
         if config.is_mlx:
             raise InvalidArgumentError("PEFT cannot load mlx-lm's format, so --verify has no judge")
+        if reader.model.family == "baichuan":
+            raise InvalidArgumentError("transformers has no Baichuan, so --verify has no judge")
         error_size = _compare_with_peft(folder, model, adapter, reader.model.vocab_size)
         if not error_size <= _TOLERANCE:
             raise LoraplexError(f"{name} differs from PEFT by {error_size:.2g} in log-probability")
         print(f"  equals PEFT on {len(_PROMPTS)} prompts, within {error_size:.1g}")
 
 
-def _make_reader(model: str) -> AdapterReader:
-    folder = locate_model(model, weights=False)
-    config = read_config(folder)
-    page = PageShape(config.num_layers, config.num_kv_heads, config.head_dim, torch.float32)
-    base = cache(lambda: Checkpoint(locate_model(model), config))
+def _make_reader(settings: Settings) -> AdapterReader:
+    folder = locate_model(settings.model, weights=False)
+    config = read_config(folder, settings)
+    base = cache(lambda: Checkpoint(locate_model(settings.model), config))
     text = TextReader(folder, TextRules.read(folder))
-    return AdapterReader(model, config, base, CpuKernels(1), page, text)
+    return AdapterReader(settings.model, [Shard(config)], base, CpuKernels(1), text)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import MISSING, fields
 from importlib.metadata import version
 from pathlib import Path
@@ -11,8 +12,9 @@ from typing import Any
 import loraplex_client
 from loraplex.errors import InvalidArgumentError, LoraplexError
 from loraplex.launch import ask
-from loraplex.launch.repository import TritonModel, write_model
-from loraplex.launch.serve import Ports, serve
+from loraplex.launch.config_file import read_config_file
+from loraplex.launch.repository import OPTIONS, TritonModel, write_model
+from loraplex.launch.serve import ServerOptions, serve
 from loraplex.launch.triton_binary import triton_command
 from loraplex.settings import Settings
 from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL
@@ -49,11 +51,18 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub
 
-    sub = command("serve", _serve, "serve a model and its adapters from a Triton server")
+    sub = command("serve", _serve, "serve models and their adapters from a Triton server")
     _add_model_flags(sub)
-    sub.add_argument("--host", default="127.0.0.1", help="for every port (default: %(default)s)")
-    for name, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
-        sub.add_argument(f"--{name}-port", type=int, default=port, metavar="N", help=f"({port})")
+    sub.add_argument("--host", help=f"for every port (default: {ServerOptions.host})")
+    for name in ("http", "grpc", "metrics"):
+        port = getattr(ServerOptions, f"{name}_port")
+        sub.add_argument(f"--{name}-port", type=int, metavar="N", help=f"(default: {port})")
+    sub.add_argument(
+        "--model-control",
+        action="store_true",
+        default=None,
+        help="let callers load and unload models. Triton then runs any code that a caller sends",
+    )
     sub.add_argument("--verbose", action="store_true", help="show all of Triton's log")
 
     sub = command("init", _init, "write a model repository for a stock tritonserver")
@@ -78,9 +87,15 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--json", action="store_true", help="print the server's whole answer")
     _add_server_flags(sub)
 
+    sub = command("models", ask.list_models, "list a running server's base models")
+    sub.add_argument("--load", metavar="NAME", help="first load this one (needs --model-control)")
+    sub.add_argument("--unload", metavar="NAME", help="first unload this one")
+    sub.add_argument("--url", default=DEFAULT_URL, help="grpc:// or http:// (%(default)s)")
+
     sub = command("check", _check, "say whether an adapter can be served, with no server")
     sub.add_argument("adapter", metavar="ADAPTER", help="a folder or a hub id")
     sub.add_argument("--model", required=True, help="the base model: a hub id or a folder")
+    sub.add_argument("--baichuan-version", metavar="1|2", help="as for serve")
     sub.add_argument("--verify", action="store_true", help="also compare its answers with PEFT's")
     return parser
 
@@ -91,16 +106,27 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             flag,
             action="append" if setting.default == () else "store",
+            nargs="?" if setting.default is MISSING else None,
             metavar=setting.metadata["metavar"],
             help=setting.metadata["help"],
         )
-    parser.add_argument("--name", default=DEFAULT_MODEL, help="in Triton (default: %(default)s)")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="in place of MODEL, a TOML file with several models. Flags win over it, for each one",
+    )
+    parser.add_argument("--name", help=f"in Triton (default: {DEFAULT_MODEL})")
     parser.add_argument(
         "--device",
-        default="auto",
         help="auto (every GPU, else the CPU), cpu, cuda (every GPU), or a list such as cuda:0,1",
     )
-    parser.add_argument("--instances", default="1", metavar="N", help="engines on each device (1)")
+    parser.add_argument("--instances", metavar="N", help="engines on each device (default: 1)")
+    parser.add_argument(
+        "--queue-delay-ms",
+        metavar="MS",
+        help="how long Triton's batcher waits to group arrivals (default: 0)",
+    )
 
 
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -108,28 +134,40 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", default=DEFAULT_MODEL, help="the model's name in Triton")
 
 
-def _triton_model(args: argparse.Namespace) -> TritonModel:
-    """Paths become absolute, since the repository is read from elsewhere."""
-    settings = Settings.from_parameters({s.name: getattr(args, s.name) for s in fields(Settings)})
-    settings = settings.anchored(Path.cwd())
-    if settings.adapters and not Path(settings.adapters).is_dir():
-        raise InvalidArgumentError(f"the adapter folder {settings.adapters} does not exist")
-    if not args.instances.isdecimal() or int(args.instances) < 1:
-        raise InvalidArgumentError(f"--instances must be 1 or more, not {args.instances!r}")
-    return TritonModel(settings, args.name, args.device, int(args.instances))
+def _given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def _read_models(args: argparse.Namespace) -> tuple[list[TritonModel], dict[str, Any]]:
+    """The models, and what a config file says of the server."""
+    flags = _given(args, [*OPTIONS, *(setting.name for setting in fields(Settings))])
+    if (args.config is None) == (args.model is None) or (args.config and args.name):
+        raise InvalidArgumentError("give either MODEL, perhaps with --name, or --config FILE")
+    if args.config is None:
+        name = DEFAULT_MODEL if args.name is None else args.name
+        return [TritonModel.from_options(name, flags, Path.cwd())], {}
+    # A flag's paths start here, and the file's own start at its folder.
+    own = {name: value for name, value in flags.items() if name not in OPTIONS}
+    here = Settings.from_parameters(own | {"model": "."}).anchored(Path.cwd())
+    return read_config_file(args.config, flags | {name: getattr(here, name) for name in own})
 
 
 def _serve(args: argparse.Namespace) -> None:
-    ports = Ports(args.host, args.http_port, args.grpc_port, args.metrics_port)
-    serve(_triton_model(args), ports, verbose=args.verbose)
+    models, options = _read_models(args)
+    options |= _given(args, (option.name for option in fields(ServerOptions)))
+    serve(models, ServerOptions.from_options(options), verbose=args.verbose)
 
 
 def _check(args: argparse.Namespace) -> None:
     from loraplex.launch.check import check  # which brings torch
 
-    check(args.adapter, args.model, verify=args.verify)
+    check(
+        args.adapter,
+        Settings(args.model, baichuan_version=args.baichuan_version),
+        verify=args.verify,
+    )
 
 
 def _init(args: argparse.Namespace) -> None:
-    config = write_model(args.output, _triton_model(args))
-    print(f"Wrote {config}. Serve it with: loraplex tritonserver --model-repository {args.output}")
+    configs = ", ".join(str(write_model(args.output, model)) for model in _read_models(args)[0])
+    print(f"Wrote {configs}. Serve it with: loraplex tritonserver --model-repository {args.output}")

@@ -1,20 +1,22 @@
-"""`loraplex serve`: fetch the model, run Triton on it, and clean up whatever happens."""
+"""`loraplex serve`: fetch the models, run Triton on them, and clean up whatever happens."""
 
 import shlex
 import signal
 import socket
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from importlib.metadata import version
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import httpx
 from rich.console import Console
 from rich.markup import escape
 
-from loraplex.errors import InvalidArgumentError, LoraplexError
+from loraplex.errors import InvalidArgumentError, LoraplexError, shown
 from loraplex.launch.repository import TritonModel, write_model
 from loraplex.launch.triton_process import TritonProcess
 from loraplex.models.download import locate_model
@@ -24,11 +26,27 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
-class Ports:
-    host: str
-    http: int
-    grpc: int
-    metrics: int
+class ServerOptions:
+    """Each is a flag of `serve`, and a key of a config file's [server] table."""
+
+    host: str = "127.0.0.1"
+    http_port: int = 8000
+    grpc_port: int = 8001
+    metrics_port: int = 8002
+    model_control: bool = False
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "ServerOptions":
+        kinds = {option.name: type(option.default) for option in fields(cls)}
+        for name, value in options.items():
+            if name not in kinds:
+                raise InvalidArgumentError(
+                    f"[server] has no key {shown(name)}. Its keys are {', '.join(kinds)}"
+                )
+            if type(value) is not kinds[name]:
+                wanted = {str: "a string", int: "a number", bool: "true or false"}[kinds[name]]
+                raise InvalidArgumentError(f"{name} must be {wanted}, not {shown(value)}")
+        return cls(**options)
 
     def url(self, scheme: str, port: int) -> str:
         """Where this machine reaches that port."""
@@ -36,33 +54,44 @@ class Ports:
         return f"{scheme}://{_bracketed(host)}:{port}"
 
 
-def serve(model: TritonModel, ports: Ports, *, verbose: bool) -> None:
+def serve(models: Sequence[TritonModel], server: ServerOptions, *, verbose: bool) -> None:
     """Returns when a signal asks it to."""
     console = Console(stderr=True, highlight=False, soft_wrap=True)
-    _check_ports(ports)
-    if model.device == "auto" and version("torch").endswith("+cpu"):
-        model = replace(model, device="cpu")  # Triton would choose a GPU that torch cannot use
+    _check_ports(server)
+    for model in models:
+        if not model.load and not server.model_control:
+            raise InvalidArgumentError(
+                f"model {model.name} has load = false, so it needs --model-control to be loaded"
+            )
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _interrupt)
     try:
-        console.print(f"Finding {escape(model.settings.model)}")
-        locate_model(model.settings.model)
-        with tempfile.TemporaryDirectory(prefix="loraplex-") as repository:
-            write_model(Path(repository), model)
-            _run(repository, model, ports, console, verbose)
+        with tempfile.TemporaryDirectory(prefix="loraplex-") as home:
+            for model in models:
+                console.print(f"Finding {escape(model.settings.model)}")
+                locate_model(model.settings.model)
+                if model.device == "auto" and version("torch").endswith("+cpu"):
+                    # Triton would choose a GPU that torch cannot use.
+                    model = replace(model, device="cpu")
+                write_model(Path(home, "models"), model)
+            _run(Path(home), models, server, console, verbose)
     except KeyboardInterrupt:
         console.print("Stopped")
 
 
 def _run(
-    repository: str, model: TritonModel, ports: Ports, console: Console, verbose: bool
+    home: Path,
+    models: Sequence[TritonModel],
+    server: ServerOptions,
+    console: Console,
+    verbose: bool,
 ) -> None:
     status = console.status("starting Triton")
     stages: set[str] = set()
 
     def show(level: str, text: str) -> None:
-        stage = text.partition(":")[0]
+        stage = text.partition(": layer")[0]
         if level == "INFO" and console.is_terminal:
             status.update(escape(text))
         if verbose or level not in ("DEBUG", "INFO"):
@@ -71,14 +100,18 @@ def _run(
             stages.add(stage)
             console.print(stage, markup=False)
 
-    triton = TritonProcess(_arguments(repository, ports), show)
+    names = [model.name for model in models if model.load]
+    arguments = _arguments(home / "models", names, server)
+    triton = TritonProcess(arguments, home, show, labelled=len(models) > 1)
     try:
-        url = f"{ports.url('http', ports.http)}/v2/models/{model.name}/ready"
         with status, httpx.Client(trust_env=False, timeout=2) as http:
-            while not _answers(http, url):
-                _pause(triton)
-        triton.watch_stubs()
-        print(_ready_line(model, ports), flush=True)
+            for route in ("health", *(f"models/{name}" for name in names)):
+                while not _answers(
+                    http, f"{server.url('http', server.http_port)}/v2/{route}/ready"
+                ):
+                    _pause(triton)
+        triton.has_started = True
+        print(_ready_line(names, server), flush=True)
         while True:
             _pause(triton)
     finally:
@@ -88,31 +121,35 @@ def _run(
         triton.stop()
 
 
-def _arguments(repository: str, ports: Ports) -> list[str]:
+def _arguments(repository: Path, names: Sequence[str], server: ServerOptions) -> list[str]:
+    control = ["--model-control-mode=explicit", *(f"--load-model={name}" for name in names)]
     return [
         f"--model-repository={repository}",
         "--disable-auto-complete-config",  # which would start one more Python
-        f"--http-address={ports.host}",
-        f"--grpc-address={_bracketed(ports.host)}",
-        f"--metrics-address={ports.host}",
-        f"--http-port={ports.http}",
-        f"--grpc-port={ports.grpc}",
-        f"--metrics-port={ports.metrics}",
+        f"--http-address={server.host}",
+        f"--grpc-address={_bracketed(server.host)}",
+        f"--metrics-address={server.host}",
+        f"--http-port={server.http_port}",
+        f"--grpc-port={server.grpc_port}",
+        f"--metrics-port={server.metrics_port}",
+        *(control if server.model_control else ()),
     ]
 
 
-def _check_ports(ports: Ports) -> None:
+def _check_ports(server: ServerOptions) -> None:
     """Triton binds only after loading the model. By then another server may have answered."""
-    wanted = {"--http-port": ports.http, "--grpc-port": ports.grpc, "--metrics-port": ports.metrics}
+    wanted = {
+        f"--{name}-port": getattr(server, f"{name}_port") for name in ("http", "grpc", "metrics")
+    }
     if len(set(wanted.values())) < len(wanted):
         raise InvalidArgumentError(f"{', '.join(wanted)} must all differ")
     for flag, port in wanted.items():
-        family = socket.AF_INET6 if ":" in ports.host else socket.AF_INET
+        family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
         try:
-            socket.create_server((ports.host, port), family=family).close()
+            socket.create_server((server.host, port), family=family).close()
         except (OSError, OverflowError) as error:
             raise InvalidArgumentError(
-                f"cannot listen on {ports.host} port {port}: {error}. Choose another {flag}"
+                f"cannot listen on {server.host} port {port}: {error}. Choose another {flag}"
             ) from None
 
 
@@ -129,12 +166,12 @@ def _pause(triton: TritonProcess) -> None:
         raise LoraplexError(failure)
 
 
-def _ready_line(model: TritonModel, ports: Ports) -> str:
-    words = ["loraplex", "generate", "Once upon a time"]
-    if (url := ports.url("grpc", ports.grpc)) != DEFAULT_URL:
+def _ready_line(names: Sequence[str], server: ServerOptions) -> str:
+    words = ["loraplex", *(["generate", "Once upon a time"] if names else ["models"])]
+    if (url := server.url("grpc", server.grpc_port)) != DEFAULT_URL:
         words += ["--url", url]
-    if model.name != DEFAULT_MODEL:
-        words += ["--name", model.name]
+    if names and names[0] != DEFAULT_MODEL:
+        words += ["--name", names[0]]
     return f"Ready. Try: {shlex.join(words)}"
 
 

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import threading
+import time
 import uuid
 from collections import deque
 from collections.abc import Callable
@@ -15,10 +16,13 @@ from pathlib import Path
 import psutil
 
 from loraplex.launch.triton_binary import triton_command
-from loraplex.serving.contract import LOG_PREFIX
+from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 3
+# Time for the log to show that a process was unloaded, and for a failed engine's errors to go out.
+_VERDICT_SECONDS = 0.5
+_ENGINE_LINE = re.compile(re.escape(LOG_PREFIX) + r"(\w+) (.*?)\[(\d+)\] (.*)")
 _TRITON_LINE = re.compile(r"([IWE])\d{4} [\d:.]+ \d+ [\w.]+:\d+\] (.*)")
 # Triton says these on every machine without a GPU, and the last for each gRPC error status.
 _HARMLESS = re.compile(
@@ -29,15 +33,24 @@ _HARMLESS = re.compile(
 
 
 class TritonProcess:
-    """`on_log(level, text)` gets the engine's lines and Triton's complaints, from another thread.
+    """`on_log(level, text)` gets the engines' lines and Triton's complaints, from another thread.
 
-    Everything else, such as Triton's tables, comes at the level DEBUG.
+    Everything else, such as Triton's tables, comes at the level DEBUG. If `labelled`, an engine's
+    line starts with its model's name. Temporary files go into `scratch`, since a kill leaves them.
     """
 
-    def __init__(self, arguments: list[str], on_log: Callable[[str, str], None]) -> None:
-        self._on_log = on_log
+    def __init__(
+        self,
+        arguments: list[str],
+        scratch: Path,
+        on_log: Callable[[str, str], None],
+        *,
+        labelled: bool,
+    ) -> None:
+        self.has_started = False  # from then on, a model that cannot load is its caller's affair
+        self._on_log, self._labelled = on_log, labelled
         self._shm_prefix = f"loraplex_{uuid.uuid4().hex}_"
-        self._stubs: list[psutil.Process] = []
+        self._stubs: dict[int, tuple[str, psutil.Process]] = {}  # the loaded ones, with labels
         self._fatal: str | None = None
         self._tail: deque[str] = deque(maxlen=20)
         command = triton_command(
@@ -51,7 +64,7 @@ class TritonProcess:
         # In its own session, a terminal's Ctrl-C reaches only us, and one signal ends all of it.
         self._process = subprocess.Popen(
             command.argv,
-            env=command.env,
+            env=command.env | {"TMPDIR": str(scratch)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -61,22 +74,20 @@ class TritonProcess:
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
 
-    def watch_stubs(self) -> None:
-        """Call once ready. Triton neither restarts a dead stub nor stops reporting ready."""
-        self._stubs = [
-            child
-            for child in psutil.Process(self._process.pid).children(recursive=True)
-            if child.name().startswith("triton_python")
-        ]
-
     def failure(self) -> str | None:
         """Why the server is no longer able to serve, if it is not."""
         if self._fatal is None and self._process.poll() is not None:
             self._reader.join(2)
             tail = "\n".join(self._tail)
             return self._fatal or f"Triton exited with status {self._process.returncode}:\n{tail}"
-        if not all(map(_is_alive, self._stubs)):
-            return "an engine process died. If the machine ran out of memory, lower --memory"
+        # Triton neither restarts a dead stub nor stops reporting ready.
+        dead = [pid for pid, (_, stub) in self._stubs.copy().items() if not _is_alive(stub)]
+        if dead or (self._fatal and self.has_started):
+            time.sleep(_VERDICT_SECONDS)
+        for label, _ in filter(None, map(self._stubs.get, dead)):
+            return (
+                f"{label}an engine process died. If the machine ran out of memory, lower --memory"
+            )
         return self._fatal
 
     def stop(self) -> None:
@@ -99,8 +110,8 @@ class TritonProcess:
             # A traceback's lines belong to the error before them.
             traced = level == "ERROR" and line.startswith(("Traceback", "  "))
             level, text = "ERROR" if traced else "DEBUG", line
-            if line.startswith(LOG_PREFIX):
-                level, _, text = line.removeprefix(LOG_PREFIX).partition(" ")
+            if match := _ENGINE_LINE.match(line):
+                level, text = self._note(match[1], match[2], int(match[3]), match[4])
             elif (match := _TRITON_LINE.match(line)) and not _HARMLESS.search(line):
                 level = {"I": "DEBUG", "W": "WARNING", "E": "ERROR"}[match[1]]
             if level == "CRITICAL":
@@ -109,6 +120,20 @@ class TritonProcess:
             if line and not line.startswith(("+-", "| ")):
                 self._tail.append(line)
             self._on_log(level, text)
+
+    def _note(self, level: str, model: str, pid: int, message: str) -> tuple[str, str]:
+        """Follows which engines are loaded. Returns the line's level and text."""
+        label = f"model {model}: " if self._labelled else ""
+        if message == LOADED:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._stubs[pid] = (label, psutil.Process(pid))
+        elif message == UNLOADING:
+            self._stubs.pop(pid, None)
+        if level == "CRITICAL" and self.has_started and pid not in self._stubs:
+            level = "ERROR"
+        elif message in (LOADED, UNLOADING):
+            level = "NOTICE" if self.has_started else "DEBUG"
+        return level, label + message
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -38,9 +38,11 @@ class TableEdit:
     token_ids: torch.Tensor | None = None  # sorted
     rows: torch.Tensor | None = None  # in place of those tokens' rows
     deltas: tuple[EmbeddingDelta, ...] = ()
+    gain: torch.Tensor | None = None  # on the logits, where `weight` is a normed head
 
     def tensors(self) -> Iterator[torch.Tensor]:
-        values = [self.weight, self.token_ids, self.rows, *(x for d in self.deltas for x in d)]
+        values: list[Any] = [self.weight, self.token_ids, self.rows, self.gain]
+        values += [value for delta in self.deltas for value in delta]
         return (value for value in values if isinstance(value, torch.Tensor))
 
     def moved(self, copies: dict[int, torch.Tensor]) -> "TableEdit":
@@ -50,10 +52,12 @@ class TableEdit:
             return copies.get(id(value), value)
 
         deltas = tuple(EmbeddingDelta(*map(swap, delta)) for delta in self.deltas)
-        return TableEdit(swap(self.weight), swap(self.token_ids), swap(self.rows), deltas)
+        return TableEdit(
+            swap(self.weight), swap(self.token_ids), swap(self.rows), deltas, swap(self.gain)
+        )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Adaptation:
     """In host memory. It shares nothing with the files that it was read from."""
 
@@ -62,12 +66,15 @@ class Adaptation:
     vocab_size: int
     embedding: TableEdit | None = None
     head: TableEdit | None = None
+    least_pages: int = 0  # another rank's shard may need more than this one
 
     @property
     def num_pages(self) -> int:
         """What lives outside the pages takes its share of them all the same."""
         outside = sum(tensor.nbytes for tensor in self._outside().values())
-        return len(self.tiled.pages) + -(-outside // self.tiled.pages.shape[1])
+        return max(
+            self.least_pages, len(self.tiled.pages) + -(-outside // self.tiled.pages.shape[1])
+        )
 
     @property
     def num_bytes(self) -> int:

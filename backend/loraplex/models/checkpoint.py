@@ -1,15 +1,14 @@
-"""Reads a base model's tensors by name, from safetensors files, sharded or not."""
+"""Reads a base model's tensors by module, and checks them against its config."""
 
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.layout import DTYPES
 from loraplex.models.config import PRODUCTS, ModelConfig, Module
-from loraplex.parsing import read_object
+from loraplex.models.weight_files import WeightFiles
 
 # Old checkpoints carry these buffers, which transformers also works out afresh.
 _DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
@@ -20,23 +19,8 @@ class Checkpoint:
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self.config = config
-        index = folder / "model.safetensors.index.json"
-        if (folder / "model.safetensors").exists():
-            files = ["model.safetensors"]
-        elif index.exists():
-            files = sorted(set(read_object(index).get("weight_map", {}).values()))
-        else:
-            raise InvalidArgumentError(
-                f"{folder} has neither model.safetensors nor {index.name}. "
-                "Load the model in transformers and call save_pretrained to convert it"
-            )
-        self._files: dict[str, Path] = {}
-        for file in files:
-            with _open(folder / file) as tensors:
-                self._files |= dict.fromkeys(tensors.keys(), folder / file)
-        if not self._files:
-            raise InvalidArgumentError(f"the weights in {folder} hold no tensor")
-        self._unread = {name for name in self._files if not name.endswith(_DERIVED)}
+        self._files = WeightFiles(folder)
+        self._unread = {name for name in self._files.names if not name.endswith(_DERIVED)}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -55,7 +39,7 @@ class Checkpoint:
         if module.is_norm:
             return self.read(name, module.in_features)
         if module.role not in PRODUCTS:
-            if config.tied_head and self._stored_name(name) not in self._files:
+            if config.tied_head and self._stored_name(name) not in self._files.names:
                 other = config.embedding if module is config.head else config.head
                 name = f"{other.name}.weight"
             return self.read(name, config.vocab_size, config.hidden_size)
@@ -70,11 +54,9 @@ class Checkpoint:
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         name = self._stored_name(name)
-        if name not in self._files:
+        if name not in self._files.names:
             raise InvalidArgumentError(f"the model's weights lack {name}")
-        # Opened each time, so that pages already copied do not stay mapped.
-        with _open(self._files[name]) as tensors:
-            tensor = tensors.get_tensor(name)
+        tensor = self._files.read(name)
         if tensor.shape != shape:
             raise InvalidArgumentError(
                 f"the model's {name} is {list(tensor.shape)}, but its config implies {list(shape)}"
@@ -86,6 +68,7 @@ class Checkpoint:
 
     def require_all_read(self) -> None:
         """A tensor left over is a part of the model that the decoder would silently skip."""
+        self._files.forget()
         if self._unread:
             raise InvalidArgumentError(
                 f"the model's weights hold {len(self._unread)} tensors that its architecture "
@@ -94,11 +77,4 @@ class Checkpoint:
 
     def _stored_name(self, name: str) -> str:
         bare = name.removeprefix(self.config.names.prefix)
-        return bare if name not in self._files and bare in self._files else name
-
-
-def _open(path: Path) -> safe_open:
-    try:
-        return safe_open(path, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise InvalidArgumentError(f"cannot read the model's {path.name}: {error}") from None
+        return bare if name not in self._files.names and bare in self._files.names else name

@@ -79,6 +79,8 @@ class ModelConfig:
     norm_offset: float = 0.0  # added to every norm's stored weight
     embedding_scale: float = 1.0
     logit_cap: float | None = None
+    alibi: tuple[float, ...] = ()  # each head's slope
+    normed_head: bool = False  # each row of the head counts as if it had length 1
 
     def __post_init__(self) -> None:
         if self.head_dim > MAX_HEAD_DIM or self.head_dim % 2:

@@ -11,7 +11,7 @@ from loraplex.kernels.batching import Batch, build_lora_batch
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Linear, Norm, Pool
 from loraplex.models.adaptation import DeviceAdapter, Feature, TableEdit
-from loraplex.models.config import ModelConfig
+from loraplex.models.sharding import Group, Shard
 from loraplex.models.weights import Weights
 
 
@@ -20,10 +20,19 @@ def features_of(batch: Batch[DeviceAdapter]) -> Feature:
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
-        self.config = config
+    """One rank's part of the model. All the ranks of its group make the same calls together."""
+
+    def __init__(self, shard: Shard, weights: Weights, kernels: Kernels, group: Group) -> None:
+        self.config = config = shard.config
         self.weights = weights
         self.kernels = kernels
+        self.group = group
+        self._shard = shard
+        slopes = torch.tensor(config.alibi, device=kernels.device) if config.alibi else None
+        self._forms = [
+            form._replace(attention=form.attention._replace(slopes=slopes))
+            for form in config.layers
+        ]
         self._frequencies = {
             layer.rope: torch.tensor(layer.rope.inverse_frequencies, device=kernels.device)
             for layer in config.layers
@@ -45,6 +54,10 @@ class Decoder:
             x *= config.embedding_scale
         if self.weights.positions is not None:
             x += self.kernels.embed(self.weights.positions, batch.attention.positions)
+        if self._shard.size > 1:
+            whole = x.new_zeros(len(x), config.hidden_size)
+            whole[:, self._shard.hidden] = x
+            x = self.group.sum(whole)
         return x
 
     def forward(
@@ -77,6 +90,7 @@ class Decoder:
             return y
 
         def finish(update: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+            update = self.group.sum(update)
             return update if norm is None else normalise(update, None, norm)
 
         ropes = {}
@@ -84,7 +98,7 @@ class Decoder:
             angles = batch.attention.positions[:, None] * frequencies
             ropes[rope] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude
         update = None  # a block's output, which the next norm adds to the residual
-        for layer, form, kv in zip(self.weights.layers, config.layers, pool.kv, strict=True):
+        for layer, form, kv in zip(self.weights.layers, self._forms, pool.kv, strict=True):
             qkv = project(normalise(residual, update, layer.attention_norm), layer.qkv)
             qk_norm = layer.qk_norm.weight if layer.qk_norm else None
             if own_qk_norms and layer.qk_norm:
@@ -103,10 +117,12 @@ class Decoder:
     def logits(
         self, hidden: torch.Tensor, adapters: Sequence[DeviceAdapter | None], pool: Pool
     ) -> torch.Tensor:
-        """[rows, vocabulary] in fp32. The rows' adapters must all have the same head matrix."""
+        """[rows, vocabulary] in fp32, on the first rank. The rows must have one head matrix."""
         kernels, head, first = self.kernels, self.weights.head, adapters[0]
+        hidden, gain = hidden[:, self._shard.hidden].contiguous(), self.weights.head_gain
         if first and first.head and first.head.weight is not None:
             head = replace(head, weight=first.head.weight, widths=(first.vocab_size,))
+            gain = first.head.gain
         logits = kernels.matmul(hidden, head)
 
         groups: dict[DeviceAdapter, list[int]] = {}
@@ -122,7 +138,9 @@ class Decoder:
             kernels.add_lora(logits, hidden, head, lora, pool)
             kernels.rescale(logits, logits, head.widths, head.first_target, lora, pool)
 
-        logits, cap = logits.float(), self.config.logit_cap
+        logits, cap = self.group.sum_on_first(logits.float()), self.config.logit_cap
+        if gain is not None:
+            logits *= gain
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _edit_embedding(

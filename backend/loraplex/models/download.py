@@ -10,7 +10,8 @@ from loraplex.models.families import check_family
 from loraplex.parsing import read_object
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
-_WEIGHTS = ["model*.safetensors"]
+# In order of preference.
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 # Some repositories hold second copies of the model, in other formats.
 _COPIES = ["original/*", "onnx/*", "openvino/*", "runs/*"]
 
@@ -25,7 +26,11 @@ def locate_model(model: str, *, weights: bool = True) -> Path:
         hint = ". It holds an adapter: name its base model instead" if is_adapter else ""
         raise InvalidArgumentError(f"{model} has no config.json{hint}")
     check_family(read_object(folder / "config.json"))
-    return _download(model, _WEIGHTS) if weights and not is_local else folder
+    for pattern in _WEIGHTS if weights and not is_local else ():
+        folder = _download(model, [pattern])
+        if any(folder.glob(pattern)):
+            break
+    return folder
 
 
 def _download(model: str, patterns: list[str]) -> Path:

@@ -6,16 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from loraplex.kernels.batching import Run, build_batch
-from loraplex.kernels.layout import PAGE_TOKENS, Pool
-from loraplex.kernels.tiling import tile_adapter
-from loraplex.models.adaptation import Adaptation, DeviceAdapter, Feature
-from loraplex.models.decoder import Decoder
-from loraplex.models.graphs import DecodeGraphs, replays_agree
+from loraplex.kernels.batching import Run
+from loraplex.models.adaptation import DeviceAdapter
+from loraplex.models.forward import Forward
 from loraplex.models.sampler import Candidate, Draw, choose_tokens, score_tokens
 from loraplex.models.sampling_params import SamplingParams
 
-# Logits are made this many rows at a time: a whole step's would take gigabytes.
+# The most rows whose logits are made at once.
 _LOGIT_ROWS = 256
 
 
@@ -46,67 +43,44 @@ class _Want(NamedTuple):
     token_id: int = 0  # to score
 
 
-class Runner:
-    def __init__(self, decoder: Decoder, pool: Pool) -> None:
-        self.decoder = decoder
-        self.pool = pool
-        self.graphs: DecodeGraphs | None = None
+def run_step(forward: Forward, works: Sequence[Work]) -> list[Result]:
+    results = [Result() for _ in works]
+    to_draw: list[_Want] = []
+    to_score: list[_Want] = []
+    row = 0
+    for work, result in zip(works, results, strict=True):
+        to_score += [_Want(row + i, work, result, token) for i, token in work.scored]
+        row += len(work.run.token_ids)
+        if work.draw is not None:
+            to_draw.append(_Want(row - 1, work, result))
+    groups = [(_draw, wants) for wants in _by_head(to_draw)]
+    groups += [(_score, wants) for wants in _by_head(to_score)]
 
-    @torch.inference_mode()
-    def run(self, works: Sequence[Work]) -> list[Result]:
-        decoder, runs = self.decoder, [work.run for work in works]
-        if self.graphs is not None and self.graphs.can_run(runs):
-            hidden = self.graphs.forward(runs)
-        else:
-            batch = build_batch(runs, decoder.kernels, decoder.config.group_size)
-            hidden = decoder.forward(decoder.embed(batch), batch, self.pool)
+    def use(index: int, logits: torch.Tensor) -> None:
+        action, wants = groups[index]
+        action(logits, wants)
 
-        results = [Result() for _ in works]
-        to_draw: list[_Want] = []
-        to_score: list[_Want] = []
-        row = 0
-        for work, result in zip(works, results, strict=True):
-            to_score += [_Want(row + i, work, result, token) for i, token in work.scored]
-            row += len(work.run.token_ids)
-            if work.draw is not None:
-                to_draw.append(_Want(row - 1, work, result))
-        for logits, wants in self._logits(hidden, to_draw):
-            _draw(logits, wants)
-        for logits, wants in self._logits(hidden, to_score):
-            _score(logits, wants)
-        return results
+    rows = [[want.row for want in wants] for _, wants in groups]
+    forward.run([work.run for work in works], rows, use)
+    return results
 
-    def warm_up(self) -> None:
-        """Compiles every variant of every kernel on a GPU, so that no request waits for that.
 
-        It scribbles on the first pages, so call it while the pool is empty.
-        """
-        config, kernels = self.decoder.config, self.decoder.kernels
-        # With no tiles, every kernel is launched and finds nothing to do.
-        empty = tile_adapter({}, config.num_targets, self.pool.page)
-        draw = Draw(SamplingParams(top_p=0.5, logprobs=1), "", [0], 1, ())
-        for features in (Feature.PROJECTIONS, ~Feature(0)):
-            adapter = Adaptation(empty, features, config.vocab_size).place(self.pool, [])
-            for lengths in kernels.warm_up_steps:
-                runs = [Run([0] * n, 0, [0] * -(-n // PAGE_TOKENS), adapter) for n in lengths]
-                self.run([Work(run, draw) for run in runs])
-        if replays_agree(self.decoder, self.pool.page):
-            self.graphs = DecodeGraphs(self.decoder, self.pool)
+def warm_up(forward: Forward) -> None:
+    """The sampler's kernels too are loaded on first use."""
+    draw = Draw(SamplingParams(top_p=0.5, logprobs=1), "", [0], 1, ())
+    want = _Want(0, Work(Run([0], 0, [], None), draw), Result())
+    forward.warm_up(lambda _, logits: _draw(logits, [want] * len(logits)))
 
-    def _logits(
-        self, hidden: torch.Tensor, wants: list[_Want]
-    ) -> Iterator[tuple[torch.Tensor, list[_Want]]]:
-        """In groups that share a head matrix, and so a vocabulary."""
-        by_head: dict[int, list[_Want]] = {}
-        for want in wants:
-            edit = want.work.run.adapter and want.work.run.adapter.head
-            by_head.setdefault(id(edit.weight if edit else None), []).append(want)
-        for group in by_head.values():
-            for start in range(0, len(group), _LOGIT_ROWS):
-                some = group[start : start + _LOGIT_ROWS]
-                rows = hidden if len(some) == len(hidden) else hidden[[want.row for want in some]]
-                adapters = [want.work.run.adapter for want in some]
-                yield self.decoder.logits(rows, adapters, self.pool), some
+
+def _by_head(wants: list[_Want]) -> Iterator[list[_Want]]:
+    """In groups that share a head matrix, and so a vocabulary."""
+    groups: dict[int, list[_Want]] = {}
+    for want in wants:
+        edit = want.work.run.adapter and want.work.run.adapter.head
+        groups.setdefault(id(edit.weight if edit else None), []).append(want)
+    for group in groups.values():
+        for start in range(0, len(group), _LOGIT_ROWS):
+            yield group[start : start + _LOGIT_ROWS]
 
 
 def _draw(logits: torch.Tensor, wants: Sequence[_Want]) -> None:

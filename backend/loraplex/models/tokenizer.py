@@ -2,17 +2,19 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from loraplex.errors import InvalidArgumentError
 from loraplex.models.sampling_params import model_defaults
 from loraplex.parsing import read_object
-from loraplex.paths import ascii_alias
+from loraplex.paths import ascii_alias, to_path
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -26,7 +28,7 @@ class Tokenizer:
             raise InvalidArgumentError(f"{folder} has none of {', '.join(VOCABULARY_FILES)}")
         try:
             with ascii_alias(folder) as alias:
-                self._tokenizer: Any = AutoTokenizer.from_pretrained(alias, trust_remote_code=False)
+                self._tokenizer = _loader(folder).from_pretrained(alias, trust_remote_code=False)
         except Exception as error:  # each tokenizer format fails in its own way
             raise InvalidArgumentError(f"cannot load the tokenizer: {error}") from error
         # The first call clears any saved truncation and padding, which no other thread may see.
@@ -43,10 +45,9 @@ class Tokenizer:
         rules = self._backend.to_str() if hasattr(self._backend, "to_str") else id(self)
         return hashlib.sha256(repr((special, rules)).encode()).digest()
 
-    def inherit_template(self, base: "Tokenizer") -> None:
-        self.chat_template = self._tokenizer.chat_template = (
-            self.chat_template or base.chat_template
-        )
+    def set_template(self, template: Any) -> None:
+        """Call it before the tokenizer is shared."""
+        self.chat_template = self._tokenizer.chat_template = template
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
@@ -72,24 +73,62 @@ class TextRules:
     tokenizer: Tokenizer
     listed_eos: frozenset[int]  # by generation_config.json
     sampling_defaults: Mapping[str, Any]
+    # The tokens that open each role's turn. Baichuan has these in place of a template.
+    turn_tokens: Mapping[str, int]
 
     @classmethod
-    def read(cls, folder: Path) -> "TextRules":
+    def read(cls, folder: Path, chat_template: str | None = None) -> "TextRules":
         # As in transformers, config.json stands in where there is no generation_config.json.
         path = folder / "generation_config.json"
         if path.exists():
             generation = read_object(path)
         else:
             generation = {"eos_token_id": read_object(folder / "config.json").get("eos_token_id")}
-        return cls(Tokenizer(folder), frozenset(), {}).updated(generation)
+        tokenizer = Tokenizer(folder)
+        if chat_template is not None:
+            tokenizer.set_template(_read_template(to_path(chat_template).expanduser()))
+        return cls(tokenizer, frozenset(), {}, {}).updated(generation)
+
+    @property
+    def can_chat(self) -> bool:
+        return bool(self.tokenizer.chat_template or self.turn_tokens)
 
     def updated(self, generation_config: Mapping[str, Any]) -> "TextRules":
         listed = generation_config.get("eos_token_id")
         ids = frozenset(
             i for i in (listed if isinstance(listed, list) else [listed]) if type(i) is int
         )
-        return TextRules(self.tokenizer, ids or self.listed_eos, model_defaults(generation_config))
+        turns = {role: generation_config.get(f"{role}_token_id") for role in ("user", "assistant")}
+        whole = {role: token for role, token in turns.items() if type(token) is int}
+        return replace(
+            self,
+            listed_eos=ids or self.listed_eos,
+            sampling_defaults=model_defaults(generation_config),
+            turn_tokens=whole if whole == turns else self.turn_tokens,
+        )
 
     def eos_ids(self, vocab_size: int) -> frozenset[int]:
         ids = (*self.listed_eos, self.tokenizer.eos_token_id)
         return frozenset(token for token in ids if token is not None and 0 <= token < vocab_size)
+
+
+def _loader(folder: Path) -> Any:
+    """Either file may name the family. config.json does for an adapter that has no settings."""
+    named = {"tokenizer_config.json": "tokenizer_class", "config.json": "model_type"}
+    names = (read_object(folder / f).get(key) for f, key in named.items() if (folder / f).exists())
+    if str(next(filter(None, names), "")).lower() not in ("baichuan", "baichuantokenizer"):
+        return AutoTokenizer
+    from loraplex.models.piece_tokenizer import PieceTokenizer  # which brings sentencepiece
+
+    return PieceTokenizer
+
+
+def _read_template(path: Path) -> str:
+    try:
+        template = path.read_text(encoding="utf-8-sig")
+        render_jinja_template([], chat_template=template)  # which only compiles it
+    except (OSError, UnicodeError, TemplateSyntaxError) as error:
+        raise InvalidArgumentError(f"cannot use the chat template {path}: {error}") from None
+    if "{{" not in template:
+        raise InvalidArgumentError(f"the chat template {path} prints no message: it has no {{{{")
+    return template

@@ -12,6 +12,7 @@ from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Linear, Norm
 from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.config import Module
+from loraplex.models.sharding import Shard
 
 log = logging.getLogger(__name__)
 
@@ -36,28 +37,36 @@ class Weights:
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Linear
+    head_gain: torch.Tensor | None  # on the logits, for a normed head
+    num_bytes: int  # of the matrices
 
 
-def load_weights(checkpoint: Checkpoint, kernels: Kernels, rounding: torch.dtype | None) -> Weights:
+def load_weights(
+    checkpoint: Checkpoint, shard: Shard, kernels: Kernels, rounding: torch.dtype | None
+) -> Weights:
     """Uses every tensor of the checkpoint, or raises. Matrices are first cast to `rounding`."""
-    config, device = checkpoint.config, kernels.device
+    config, device, sizes = checkpoint.config, kernels.device, []
 
     def pack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
         joined = parts[0] if len(parts) == 1 else torch.cat([part.to(device) for part in parts])
-        return kernels.pack_base(joined.to(rounding or joined.dtype))
+        packed = kernels.pack_base(joined.to(rounding or joined.dtype))
+        sizes.append(packed.nbytes)
+        return packed
 
     def biases(parts: Sequence[Module], dtype: torch.dtype) -> torch.Tensor | None:
-        found = [bias for part in parts if (bias := checkpoint.bias(part)) is not None]
-        return torch.cat(found).to(device, dtype) if found else None
+        found = ((part, checkpoint.bias(part)) for part in parts)
+        cut = [x for part, bias in found if bias is not None for x in shard.cut_bias(part, bias)]
+        return torch.cat(cut).to(device, dtype) if cut else None
 
     def build(parts: Sequence[Module]) -> Any:
-        first, tensors = parts[0], [checkpoint.weight(part) for part in parts]
+        first = parts[0]
         if first.is_norm:
+            tensors = [checkpoint.weight(part) for part in parts]
             weight = torch.stack(tensors).squeeze(0).to(device).float() + config.norm_offset
             return Norm(weight, biases(parts, torch.float32), config.norm_eps, first.target)
-        widths = tuple(width for part in parts for width in part.widths)
-        bias = biases(parts, kernels.dtype)
-        return Linear(pack(tensors), bias, first.in_features, widths, first.target)
+        slices = [x for part in parts for x in shard.cut_weight(part, checkpoint.weight(part))]
+        bias, widths = biases(parts, kernels.dtype), tuple(map(len, slices))
+        return Linear(pack(slices), bias, slices[0].shape[1], widths, first.target)
 
     *inner, final, embedding, head = config.modules
     layers = []
@@ -67,11 +76,21 @@ def load_weights(checkpoint: Checkpoint, kernels: Kernels, rounding: torch.dtype
         log.info("loading weights: layer %d of %d", len(layers), config.num_layers)
 
     head_linear = build([head])
-    table = head_linear.weight if checkpoint.is_tied else pack([checkpoint.weight(embedding)])
-    positions = None
+    table, positions, gain = head_linear.weight, None, None
+    if not checkpoint.is_tied:
+        table = pack([checkpoint.weight(embedding)[:, shard.hidden]])
     if config.names.positions:
         name = f"{config.names.prefix}{config.names.positions}.weight"
-        positions = pack([checkpoint.read(name, config.context_length, config.hidden_size)])
-    weights = Weights(table, positions, tuple(layers), build([final]), head_linear)
+        whole = checkpoint.read(name, config.context_length, config.hidden_size)
+        positions = pack([whole[:, shard.hidden]])
+    if config.normed_head:
+        gain = norming_gain(checkpoint.weight(head)).to(device)
+    final_norm = build([final])
     checkpoint.require_all_read()
-    return weights
+    return Weights(table, positions, tuple(layers), final_norm, head_linear, gain, sum(sizes))
+
+
+def norming_gain(head: torch.Tensor) -> torch.Tensor:
+    """One over each row's length. Scaling the rows themselves would round them a second time."""
+    lengths = torch.cat([rows.float().norm(dim=1) for rows in head.split(1024)])
+    return 1 / lengths.clamp_min(1e-12)

@@ -37,3 +37,5 @@ OUTPUTS = (
 
 # Starts each line that the engine writes to Triton's standard error, where `serve` looks for it.
 LOG_PREFIX = "loraplex: "
+# By these two messages `serve` tells an instance that died from one that was unloaded.
+LOADED, UNLOADING = "loaded", "unloading"

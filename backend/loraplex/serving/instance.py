@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from loraplex.engine import Engine, Request
-from loraplex.engine.resources import worker_pool
-from loraplex.errors import InvalidArgumentError, LoraplexError, as_loraplex_error
+from loraplex.errors import InvalidArgumentError, LoraplexError, StoppedError, as_loraplex_error
+from loraplex.ranks.resources import worker_pool
 from loraplex.serving.control import answer_control
 from loraplex.serving.inputs import Control, read_request
 from loraplex.serving.placement import Placement
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 class Instance:
     def __init__(self, placement: Placement) -> None:
+        self.failure: LoraplexError | None = None  # why the engine stopped, if it has
         self._name = placement.instance
         self._stopping = threading.Event()
         self._responder = Responder(self._cancel)
@@ -29,10 +30,6 @@ class Instance:
         )
         self._thread.start()
         self._engine = built.result()
-
-    @property
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
 
     def accept(self, triton_request: Any) -> None:
         """Never raises, since that would fail every request in the dynamic batcher's group."""
@@ -47,9 +44,9 @@ class Instance:
                 channel.stream = isinstance(key, Request) and key.stream
             finally:
                 self._responder.open(key, channel)
-            if not self.is_alive:
-                raise LoraplexError("the engine has stopped: see the server's log")
-            if isinstance(key, Request):
+            if self.failure:
+                self._responder.reply(key, self.failure)
+            elif isinstance(key, Request):
                 self._engine.submit(key)
             else:
                 self._controls.submit(self._answer, key)
@@ -71,14 +68,22 @@ class Instance:
             return
         built.set_result(engine)
         try:
-            with engine:
-                while not self._stopping.is_set():
-                    if updates := engine.step():
-                        self._responder.post(updates)
+            while not self._stopping.is_set():
+                if updates := engine.step():
+                    self._responder.post(updates)
+        except StoppedError as error:
+            self._fail(error)
         except BaseException as error:
             log.exception("the engine's loop failed")
-            self._responder.fail_all(LoraplexError(f"the engine has stopped: {error!r}"))
-            log.critical("the engine has stopped: %r", error)
+            self._fail(LoraplexError(f"the engine has stopped: {error!r}"))
+        finally:
+            engine.close()
+
+    def _fail(self, failure: LoraplexError) -> None:
+        # Set first, so that each request is either open by now, or sees it in `accept`.
+        self.failure = failure
+        self._responder.fail_all(failure)
+        log.critical("%s", failure)
 
     def _answer(self, control: Control) -> None:
         try:

@@ -6,8 +6,10 @@ import logging
 from typing import Any
 
 from loraplex.errors import LoraplexError
-from loraplex.serving.contract import LOG_PREFIX
+from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
 from loraplex.serving.placement import read_placement
+
+log = logging.getLogger("loraplex")
 
 
 class TritonPythonModel:
@@ -15,21 +17,23 @@ class TritonPythonModel:
         # The stub leaves the locale at C, under which libraries would read text files as ASCII.
         with contextlib.suppress(locale.Error):
             locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
-        log = logging.getLogger("loraplex")
         handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter(f"{LOG_PREFIX}%(levelname)s %(message)s"))
+        line = f"{LOG_PREFIX}%(levelname)s %(model)s[%(process)d] %(message)s"
+        handler.setFormatter(logging.Formatter(line, defaults={"model": args["model_name"]}))
         log.handlers, log.propagate = [handler], False
         log.setLevel(logging.INFO)
         try:
-            placement = read_placement(args)
             log.info("importing torch")
             # Not at the top: Triton also imports this file in a process that only reads configs.
+            import torch
+
             from loraplex.serving.instance import Instance
 
-            self._instance = Instance(placement)
+            self._instance = Instance(read_placement(args, torch.cuda.device_count()))
         except LoraplexError as error:
             log.critical("%s", error)
             raise
+        log.info(LOADED)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -37,7 +41,8 @@ class TritonPythonModel:
 
     def is_ready(self) -> bool:
         """Triton 2.67 and later ask this for the model's readiness."""
-        return self._instance.is_alive
+        return self._instance.failure is None
 
     def finalize(self) -> None:
+        log.info(UNLOADING)
         self._instance.close()

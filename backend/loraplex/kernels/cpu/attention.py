@@ -90,6 +90,13 @@ def _cap(scores: Pointer, length: int, cap: float) -> None:
 
 
 @routine
+def _tilt(scores: Pointer, length: int, own: int, slope: float) -> None:
+    """ALiBi, for a query whose own key is scores[own]."""
+    for i in range(length):
+        scores[i] += slope * np.float32(i - own)
+
+
+@routine
 def _soften(scores: Pointer, length: int, low: int, high: int, peak: float) -> tuple[float, float]:
     """Turns scores[low:high] into exp(score - new peak), and the rest of `length` into zeros.
 
@@ -128,6 +135,7 @@ def _attend(
     scale: float,
     window: int,
     cap: float,
+    slopes: Array,
 ) -> None:
     num_kv_heads, dim = kv.shape[2], kv.shape[4]
     tile, head = divmod(task, num_kv_heads)
@@ -162,6 +170,9 @@ def _attend(
             if cap:
                 _cap(scores + row * _BLOCK_TOKENS, num_pages * PAGE_TOKENS, cap)
             high = position + row // group + 1 - block
+            if len(slopes):
+                slope = slopes[head * group + row % group]
+                _tilt(scores + row * _BLOCK_TOKENS, num_pages * PAGE_TOKENS, high - 1, slope)
             peak, total = _soften(
                 scores + row * _BLOCK_TOKENS,
                 num_pages * PAGE_TOKENS,
@@ -197,6 +208,8 @@ def attention(
     scale: float,
     window: int,
     cap: float,
+    slopes: Array,
 ) -> None:
     """See Kernels.attention. No window is one longer than any sequence, and no cap is 0."""
-    _attend(threads, len(tiles) * kv.shape[2], (out, queries, kv, tiles, pages, scale, window, cap))
+    args = (out, queries, kv, tiles, pages, scale, window, cap, slopes)
+    _attend(threads, len(tiles) * kv.shape[2], args)

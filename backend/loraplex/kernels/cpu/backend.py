@@ -150,6 +150,7 @@ class CpuKernels(Kernels):
             float(form.scale),
             form.window or _NO_WINDOW,
             float(form.cap or 0),
+            _NO_BIAS if form.slopes is None else form.slopes.numpy(),
         )
         return torch.from_numpy(out)
 

@@ -9,6 +9,7 @@ from loraplex.kernels.layout import Attention, AttentionBatch
 
 _PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 _LOG2_E = 1.4426950408889634
+_BASE_2 = tl.constexpr(_LOG2_E)
 _MAX_SPLITS = 16
 # Programs that keep an H200 busy. Twice as many made short sequences 80% slower.
 _ENOUGH_PROGRAMS = 512
@@ -22,6 +23,7 @@ def _attend(
     kv: tl.tensor,
     tiles: tl.tensor,
     pages: tl.tensor,
+    slopes: tl.tensor,
     scale: float,
     window: int,
     page_stride: tl.constexpr,
@@ -45,6 +47,8 @@ def _attend(
     real = (token < num_tokens)[:, None] & (channels < dim)
     q = tl.load(queries + row[:, None] * dim + channels, real, 0.0)
 
+    if slopes is not None:
+        slope = tl.load(slopes + head * group + members % group) * _BASE_2
     end = position + num_tokens
     first = tl.maximum(position + 1 - window, 0) // block_n * block_n
     span = tl.cdiv(end - first, block_n * splits) * block_n
@@ -64,6 +68,8 @@ def _attend(
         if cap > 0:
             scores = cap * (2 * tl.sigmoid(2 / cap * scores) - 1)  # cap * tanh(scores / cap)
         distance = (position + token)[:, None] - seen[None, :]
+        if slopes is not None:
+            scores -= slope[:, None] * distance.to(tl.float32)
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -122,7 +128,7 @@ def attention(
         parts = queries.new_empty((num_tokens, num_heads, splits, dim), dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:-1])
     _attend[num_tiles, kv_heads, splits](
-        *(parts, log_totals, queries, kv, batch.tiles, batch.pages),
+        *(parts, log_totals, queries, kv, batch.tiles, batch.pages, form.slopes),
         *(form.scale * _LOG2_E, form.window or 2**31 - 1),
         *(kv.stride(0), kv_heads, group, dim, (form.cap or 0) * _LOG2_E, block_m, block_n, block_d),
         num_stages=3 if batch.tile_tokens == 1 else 2,

@@ -2,6 +2,7 @@
 
 CLASSES      the architectures that it serves
 IMPLEMENTED  options that would change the arithmetic, and the values that the decoder has
+parse        only where transformers has no config class: makes one from config.json
 describe     which turns transformers' config into ours
 """
 
@@ -12,14 +13,22 @@ from typing import TYPE_CHECKING, Any
 
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.parsing import read_object
+from loraplex.settings import Settings
 
 if TYPE_CHECKING:
     from loraplex.models.config import ModelConfig
 
 # By name, so that `serve` can refuse a model before it downloads weights or imports torch.
 _FAMILIES = {
-    name: name.removesuffix("_text")
-    for name in ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text", "gpt2")
+    "llama": "llama",
+    "mistral": "mistral",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "phi3": "phi3",
+    "gemma2": "gemma2",
+    "gemma3_text": "gemma3",
+    "gpt2": "gpt2",
+    "baichuan": "baichuan",
 }
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
@@ -35,7 +44,7 @@ def check_family(raw: Mapping[str, Any]) -> None:
         raise _unknown(raw)
 
 
-def read_config(folder: Path) -> "ModelConfig":
+def read_config(folder: Path, settings: Settings | None = None) -> "ModelConfig":
     from transformers import AutoConfig
 
     raw = read_object(folder / "config.json")
@@ -49,8 +58,14 @@ def read_config(folder: Path) -> "ModelConfig":
                 f"the model's config sets {option} to {shown(raw[option])}, "
                 "which is not implemented"
             )
+    for name in ("baichuan_positions", "baichuan_version"):
+        raw[name] = getattr(settings, name, None)
+        if raw[name] and raw["model_type"] != "baichuan":
+            raise InvalidArgumentError(f"{name} is set, but the model is a {raw['model_type']}")
     try:
-        config = AutoConfig.for_model(**raw)
+        config = family.parse(raw) if hasattr(family, "parse") else AutoConfig.for_model(**raw)
+    except KeyError as error:
+        raise InvalidArgumentError(f"the model's config lacks {error}") from None
     except Exception as error:  # transformers' validators raise many kinds
         raise InvalidArgumentError(f"transformers rejects the model's config: {error}") from error
     return family.describe(config)

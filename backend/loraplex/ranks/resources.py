@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,20 +16,28 @@ from loraplex.settings import Settings
 _GIB = 2**30
 
 
-def choose_device(name: str) -> torch.device:
+def choose_devices(name: str, count: int) -> tuple[torch.device, ...]:
+    """One for each rank. Unless they are listed, as in cuda:2,3, the GPUs are the first ones."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
-        return torch.device("cpu")
-    kind, _, number = name.partition(":")
-    if kind != "cuda" or not (number or "0").isdigit():
+        return (torch.device("cpu"),) * count
+    if not re.fullmatch(r"cuda(:\d+(,\d+)*)?", name, re.ASCII):
         raise InvalidArgumentError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if int(number or 0) >= torch.cuda.device_count():
+    numbers = [int(number) for number in re.findall(r"\d+", name)] or range(count)
+    if len(numbers) != count:
+        raise InvalidArgumentError(f"tensor_parallel is {count}, but the device is {name}")
+    if not (seen := torch.cuda.device_count()):
         raise InvalidArgumentError(
-            f"torch {torch.__version__} sees no GPU {name}. Install a CUDA build of torch, "
+            f"torch {torch.__version__} sees no GPU. Install a CUDA build of torch, "
             "or use the CPU (--device cpu, or KIND_CPU in config.pbtxt)"
         )
-    return torch.device("cuda", int(number or 0))
+    if max(numbers) >= seen:
+        raise InvalidArgumentError(
+            f"the instance needs cuda:{max(numbers)}, and the last GPU is cuda:{seen - 1}. "
+            "Change --device, or lower --tensor-parallel"
+        )
+    return tuple(torch.device("cuda", number) for number in numbers)
 
 
 def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
@@ -50,6 +59,10 @@ def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads:
     return CpuKernels(threads)
 
 
+def count_threads(settings: Settings, sharers: int) -> int:
+    return max(1, (settings.threads or int(count_cores() * settings.share)) // sharers)
+
+
 def count_cores() -> int:
     """The cores that this process may use. More threads than that would spin against each other."""
     cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 2**16)
@@ -58,22 +71,23 @@ def count_cores() -> int:
 
 
 def pool_bytes(settings: Settings, device: torch.device, sharers: int) -> int:
-    """One instance's pool. Call it once the weights are on the device."""
+    """One rank's pool. Call it once the weights are on the device."""
     if settings.memory is not None:
         return settings.memory // sharers
     if device.type == "cpu":
-        return max(_GIB, min(4 * _GIB, _host_memory() // 4) // sharers)
+        return max(_GIB, min(4 * _GIB, int(_host_memory() * settings.share) // 4) // sharers)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     # Instances load at the same time, so what is free now may be another's share.
-    room = min(free, total // sharers - torch.cuda.memory_reserved(device))
+    room = min(free, int(total * settings.share) // sharers - torch.cuda.memory_reserved(device))
     # The rest is for activations and logits.
     return max(room // 4, int(room * 0.9) - 2 * _GIB)
 
 
 def host_cache_bytes(settings: Settings, device: torch.device) -> int:
     """A running request's adapter stays in the host cache, so a GPU's large batches need more."""
-    return settings.host_cache or max(_GIB, 0 if device.type == "cpu" else _host_memory() // 8)
+    roomy = 0 if device.type == "cpu" else int(_host_memory() * settings.share) // 8
+    return settings.host_cache or max(_GIB, roomy)
 
 
 def return_freed_memory() -> None:

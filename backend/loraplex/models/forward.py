@@ -1,0 +1,86 @@
+"""One device's model and pool: from a step's runs to logits."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+
+from loraplex.kernels.batching import Run, build_batch
+from loraplex.kernels.layout import PAGE_TOKENS, Pool
+from loraplex.kernels.tiling import tile_adapter
+from loraplex.models.adaptation import Adaptation, DeviceAdapter, Feature, blend
+from loraplex.models.decoder import Decoder
+from loraplex.models.graphs import DecodeGraphs, replays_agree
+
+Runs = Sequence[Run[DeviceAdapter]]
+Groups = Sequence[list[int]]  # rows of a step. Those of a group have the same head matrix
+UseLogits = Callable[[int, torch.Tensor], None]  # gets a group's index and its logits
+
+
+class Forward:
+    """Under tensor parallelism each rank has one, and the first rank's leads the others."""
+
+    def __init__(self, decoder: Decoder, pool: Pool) -> None:
+        self.decoder = decoder
+        self.pool = pool
+        self.num_pages = len(pool.pages)
+        self.graphs: DecodeGraphs | None = None
+
+    def adopt(self, shards: Sequence[Adaptation]) -> Adaptation:
+        """Gives each rank its shard of an adapter, to keep for as long as the result lives.
+
+        Unlike the other methods, it may be called from any thread.
+        """
+        return shards[0]
+
+    def place(self, adaptation: Adaptation, pages: Sequence[int]) -> DeviceAdapter:
+        return adaptation.place(self.pool, pages)
+
+    def blend(self, terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:
+        return blend(terms)
+
+    @torch.inference_mode()
+    def run(self, runs: Runs, groups: Groups, use: UseLogits) -> None:
+        """Makes one group's logits at a time: a whole step's would take gigabytes."""
+        decoder = self.decoder
+        if self.graphs is not None and self.graphs.can_run(runs):
+            hidden = self.graphs.forward(runs)
+        else:
+            batch = build_batch(runs, decoder.kernels, decoder.config.group_size)
+            hidden = decoder.forward(decoder.embed(batch), batch, self.pool)
+        adapters = [run.adapter for run in runs for _ in run.token_ids]
+        for index, rows in enumerate(groups):
+            some = hidden if len(rows) == len(hidden) else hidden[rows]
+            use(index, decoder.logits(some, [adapters[row] for row in rows], self.pool))
+
+    @torch.inference_mode()
+    def warm_up(self, use: UseLogits) -> None:
+        """Compiles every variant of every kernel on a GPU, so that no request waits for that.
+
+        Every rank calls it at once. It scribbles on the first pages, so the pool must be empty.
+        """
+        decoder, config = self.decoder, self.decoder.config
+        if decoder.kernels.device.type != "cuda":
+            return
+        # With no tiles, every kernel is launched and finds nothing to do.
+        empty = tile_adapter({}, config.num_targets, self.pool.page)
+        for features in (Feature.PROJECTIONS, ~Feature(0)):
+            adapter = Adaptation(empty, features, config.vocab_size).place(self.pool, [])
+            for lengths in decoder.kernels.warm_up_steps:
+                runs = [Run([0] * n, 0, [0] * -(-n // PAGE_TOKENS), adapter) for n in lengths]
+                Forward.run(self, runs, [list(range(len(runs)))], use)
+        if decoder.group.can_capture:
+            faults = torch.tensor([float(not replays_agree(decoder, self.pool.page))])
+            if not decoder.group.sum(faults.to(decoder.kernels.device)).item():
+                self.graphs = DecodeGraphs(decoder, self.pool)
+
+    def describe(self) -> list[dict[str, object]]:
+        """Each rank's process and device, and the base weights that it holds."""
+        device, size = self.decoder.kernels.device, self.decoder.weights.num_bytes
+        return [{"pid": os.getpid(), "device": str(device), "weight_bytes": size}]
+
+    def tend(self) -> None:
+        """Call it between steps. Raises StoppedError if no step can ever run again."""
+
+    def close(self) -> None:
+        """Ends the other ranks."""

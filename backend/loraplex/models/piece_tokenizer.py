@@ -1,0 +1,50 @@
+"""Plain SentencePiece, in place of the tokenizer that Baichuan ships as remote code."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
+
+_DEFAULTS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+
+
+class PieceTokenizer(SentencePieceBackend):
+    """transformers reads the settings, and splits out the special and added tokens."""
+
+    def __init__(self, add_bos_token: bool = True, add_eos_token: bool = False, **kwargs: Any):
+        super().__init__(**(_DEFAULTS | kwargs | {"legacy": True}))  # legacy: text goes in as it is
+        self._prefix = [self.bos_token_id] * bool(add_bos_token)
+        self._suffix = [self.eos_token_id] * bool(add_eos_token)
+        self.backend_tokenizer = _Pieces(self)
+
+    def build_inputs_with_special_tokens(self, token_ids_0: Any, token_ids_1: Any = None) -> Any:
+        return [*self._prefix, *token_ids_0, *self._suffix]
+
+
+class _Pieces:
+    """The two calls that Loraplex makes of a `tokenizers` back end.
+
+    transformers' own decoding strips spaces, and leaves byte tokens spelt out.
+    """
+
+    def __init__(self, tokenizer: PieceTokenizer) -> None:
+        self._model, self._added = tokenizer.sp_model, tokenizer.added_tokens_decoder
+        self._size = tokenizer.vocab_size
+        self._special = {
+            *tokenizer.all_special_ids,
+            *(i for i, t in self._added.items() if t.special),
+        }
+        self._frame = tokenizer.build_inputs_with_special_tokens([None])
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
+        skipped = self._special if skip_special_tokens else ()
+        # An embedding may have rows to spare, which stand for no text.
+        kept = (i for i in token_ids if i not in skipped and (i < self._size or i in self._added))
+        return "".join(
+            "".join(self._added[i].content for i in run) if added else self._model.decode(list(run))
+            for added, run in groupby(kept, self._added.__contains__)
+        )
+
+    def to_str(self) -> str:
+        return repr((self._model.serialized_model_proto(), self._added, self._frame))

@@ -1,0 +1,90 @@
+"""The files that hold a base model's tensors: safetensors or pickles, sharded or not."""
+
+import zipfile
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from loraplex.errors import InvalidArgumentError
+from loraplex.parsing import read_object
+from loraplex.paths import ascii_alias
+
+# In order of preference. Each may instead be shards, listed in NAME.index.json.
+_WHOLE = ("model.safetensors", "pytorch_model.bin")
+
+
+class WeightFiles:
+    """Its tensors are backed by the files, so copy one to keep it. Safe to read from any thread."""
+
+    def __init__(self, folder: Path) -> None:
+        # A pickle from before torch 1.6 cannot be mapped, and is too slow to read for each tensor.
+        self._read_old_pickle = lru_cache(1)(_unpickle)
+        self._paths = {name: path for path in _list_files(folder) for name in self._names_in(path)}
+        if not self._paths:
+            raise InvalidArgumentError(f"the weights in {folder} hold no tensor")
+        self.names = self._paths.keys()
+        self.forget()
+
+    def read(self, name: str) -> torch.Tensor:
+        # Opened each time, so that pages already copied do not stay mapped.
+        path = self._paths[name]
+        if path.suffix == ".bin":
+            return self._read_pickle(path)[name].detach()
+        with _open(path) as tensors:
+            return tensors.get_tensor(name)
+
+    def forget(self) -> None:
+        """Frees a file that had to be read whole."""
+        self._read_old_pickle.cache_clear()
+
+    def _names_in(self, path: Path) -> list[str]:
+        if path.suffix == ".bin":
+            return list(self._read_pickle(path))
+        with _open(path) as tensors:
+            return tensors.keys()
+
+    def _read_pickle(self, path: Path) -> dict[str, torch.Tensor]:
+        return _unpickle(path, True) if zipfile.is_zipfile(path) else self._read_old_pickle(path)
+
+
+def _list_files(folder: Path) -> list[Path]:
+    for name in _WHOLE:
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            shards = set(read_object(index).get("weight_map", {}).values())
+            return [folder / shard for shard in sorted(shards)]
+    raise InvalidArgumentError(
+        f"{folder} has neither {' nor '.join(_WHOLE)}, nor an index of their shards. "
+        "Load the model in transformers and call save_pretrained to convert it"
+    )
+
+
+def _open(path: Path) -> safe_open:
+    try:
+        return safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise InvalidArgumentError(f"cannot read the model's {path.name}: {error}") from None
+
+
+def _unpickle(path: Path, mapped: bool = False) -> dict[str, torch.Tensor]:
+    try:
+        with ascii_alias(path) as alias:
+            tensors = torch.load(alias, map_location="cpu", weights_only=True, mmap=mapped)
+        if not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
+            raise ValueError("it is no flat dictionary of tensors")
+    except Exception as error:  # unpickling raises many kinds
+        raise InvalidArgumentError(
+            f"cannot read the model's {path.name}: {unpickling_fault(error)}"
+        ) from None
+    return tensors
+
+
+def unpickling_fault(error: Exception) -> str:
+    """torch's own message advises turning off `weights_only`, which would run the file's code."""
+    reason = str(error).partition("\n")[0][:200]
+    if "Weights only load failed" in reason:
+        return "it holds objects other than tensors, which are never unpickled"
+    return reason or type(error).__name__

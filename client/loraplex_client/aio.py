@@ -113,6 +113,7 @@ class AsyncClient:
         await self._transport.control(name, load=True)
 
     async def unload_model(self, name: str) -> None:
+        repository.require_listed(name, await self._transport.index())
         await self._transport.control(name, load=False)
 
     async def is_ready(self) -> bool:

@@ -14,9 +14,15 @@ def read_index(index: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     entries: dict[str, dict[str, Any]] = {}
     for model in sorted(index, key=lambda model: (model["name"], model.get("state") == "READY")):
         state = str(model.get("state") or "unavailable").lower()
-        reason = "" if state == "ready" else _first_line(model.get("reason") or "not loaded")
+        reason = _first_line(model.get("reason") or "")
         entries[model["name"]] = {"name": model["name"], "state": state, "reason": reason}
     return list(entries.values())
+
+
+def require_listed(name: str, index: Iterable[Mapping[str, Any]]) -> None:
+    """Triton reports that it has unloaded a model that it never had."""
+    if all(model["name"] != name for model in index):
+        raise NotFoundError(f"the server has no model {name!r}")
 
 
 def facts(info: Mapping[str, Any]) -> dict[str, Any]:

@@ -125,6 +125,7 @@ class Client:
 
     def unload_model(self, name: str) -> None:
         """It takes no more requests, and frees its memory when the open ones have ended."""
+        repository.require_listed(name, self._transport.index())
         self._transport.control(name, load=False)
 
     def is_ready(self) -> bool:

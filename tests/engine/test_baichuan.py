@@ -154,14 +154,20 @@ def test_an_adapters_own_tokenizer_files(small, pieces, tmp_path):
     for name in ("w-pack", "all-linear"):
         for file in ("tokenizer.model", "tokenizer_config.json"):
             shutil.copy(small.model / file, own.adapters / name)
+    # As transformers 5 saves it, with no add_bos_token.
+    settings = own.adapters / "all-linear" / "tokenizer_config.json"
+    settings.write_text('{"tokenizer_class": "BaichuanTokenizer"}')
     edit_json(
         own.adapters / "w-pack" / "tokenizer_config.json",
-        chat_template="{{ bos_token }}{{ messages[0].content }}<go>",
-        added_tokens_decoder={"320": {"content": "<go>", "special": True}},
+        chat_template="{{ bos_token }}{{ messages[0].content }}</s><go>",
+        added_tokens_decoder={
+            "2": {"content": "</s>", "special": True, "single_word": True},
+            "320": {"content": "<go>", "special": True},
+        },
     )
     turns, fox = chat(("user", "fox")), pieces.encode("fox")
     with make_engine(own, baichuan_version=2) as engine:
-        assert engine.tokenize(Request(messages=turns, adapter="w-pack")) == [1, *fox, 320]
+        assert engine.tokenize(Request(messages=turns, adapter="w-pack")) == [1, *fox, 2, 320]
         copied = engine.tokenize(Request(messages=turns, adapter="all-linear"))
         assert copied == [USER, *fox, ASSISTANT]
 

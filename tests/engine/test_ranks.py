@@ -132,6 +132,16 @@ def test_a_dead_rank_stops_the_engine(tiny, monkeypatch, busy):
                 step_until(engine, lambda updates: updates)
 
 
+@pytest.mark.parametrize("adapter", [None, "full"], ids=["in a step", "taking an adapter"])
+def test_a_hung_rank_stops_the_engine(tiny, monkeypatch, adapter):
+    with make_engine(tiny, tensor_parallel=2) as engine:
+        monkeypatch.setattr("loraplex.ranks.workers.HANG_SECONDS", 1)
+        workers()[0].suspend()
+        engine.submit(greedy([5], adapter))
+        with pytest.raises(UnavailableError, match="a rank has not answered for 1 s"):
+            step_until(engine, lambda _: False)
+
+
 def test_a_count_that_cannot_divide_the_heads_is_refused(tiny):
     for size in (3, 4):
         with pytest.raises(InvalidArgumentError, match=r"6 attention heads and 2 KV.*be 1, 2, 6$"):
@@ -163,6 +173,7 @@ def test_nccl_sums_are_captured_in_graphs_and_can_be_aborted(tiny, tmp_path, mon
     with make_engine(tiny) as engine:
         check_staggered(engine, tiny.judge, [greedy([5, 6], "full"), greedy([7])])
         assert engine.info()["cuda_graphs"]
+        engine._parts.forward.graphs.clear()
         group.abort()
 
 

@@ -211,8 +211,10 @@ def test_models_come_and_go_while_another_serves(zoo, several, scheme):
                 client.generate([5])
             with pytest.raises(LoraplexError, match=r"Raise --memory$"):
                 client.load_model("broken")
-            with pytest.raises(NotFoundError):
-                client.load_model("nobody")
+            for action in (client.load_model, client.unload_model):
+                with pytest.raises(NotFoundError):
+                    action("nobody")
+            assert httpx.get(f"{several.url('http')}/v2/health/ready", trust_env=False).is_success
         finally:
             done.set()
     for answer in background.result():

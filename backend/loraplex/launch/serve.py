@@ -122,7 +122,12 @@ def _run(
 
 
 def _arguments(repository: Path, names: Sequence[str], server: ServerOptions) -> list[str]:
-    control = ["--model-control-mode=explicit", *(f"--load-model={name}" for name in names)]
+    # By default the whole server is not ready while any model loads, or after one has failed to.
+    control = [
+        "--model-control-mode=explicit",
+        "--strict-readiness=false",
+        *(f"--load-model={name}" for name in names),
+    ]
     return [
         f"--model-repository={repository}",
         "--disable-auto-complete-config",  # which would start one more Python

@@ -68,7 +68,7 @@ class Checkpoint:
 
     def require_all_read(self) -> None:
         """A tensor left over is a part of the model that the decoder would silently skip."""
-        self._files.forget()
+        self._files.stop_caching()
         if self._unread:
             raise InvalidArgumentError(
                 f"the model's weights hold {len(self._unread)} tensors that its architecture "

@@ -38,6 +38,10 @@ class DecodeGraphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
+    def clear(self) -> None:
+        while self._graphs:
+            self._graphs.popitem()[1][0].reset()
+
     def can_run(self, runs: Sequence[Run[DeviceAdapter]]) -> bool:
         return len(runs) <= _MAX_ROWS and all(len(run.token_ids) == 1 for run in runs)
 

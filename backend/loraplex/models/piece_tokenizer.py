@@ -12,8 +12,13 @@ _DEFAULTS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 class PieceTokenizer(SentencePieceBackend):
     """transformers reads the settings, and splits out the special and added tokens."""
 
-    def __init__(self, add_bos_token: bool = True, add_eos_token: bool = False, **kwargs: Any):
+    # No BOS by default: the publisher's files say so, and transformers 5 drops that on saving.
+    def __init__(self, add_bos_token: bool = False, add_eos_token: bool = False, **kwargs: Any):
         super().__init__(**(_DEFAULTS | kwargs | {"legacy": True}))  # legacy: text goes in as it is
+        # The publisher marks </s> so. It would then be spelt out wherever it follows a word.
+        for token in self._added_tokens_decoder.values():
+            if token.special:
+                token.__setstate__({"single_word": False})
         self._prefix = [self.bos_token_id] * bool(add_bos_token)
         self._suffix = [self.eos_token_id] * bool(add_eos_token)
         self.backend_tokenizer = _Pieces(self)

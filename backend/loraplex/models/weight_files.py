@@ -25,7 +25,6 @@ class WeightFiles:
         if not self._paths:
             raise InvalidArgumentError(f"the weights in {folder} hold no tensor")
         self.names = self._paths.keys()
-        self.forget()
 
     def read(self, name: str) -> torch.Tensor:
         # Opened each time, so that pages already copied do not stay mapped.
@@ -35,9 +34,9 @@ class WeightFiles:
         with _open(path) as tensors:
             return tensors.get_tensor(name)
 
-    def forget(self) -> None:
-        """Frees a file that had to be read whole."""
-        self._read_old_pickle.cache_clear()
+    def stop_caching(self) -> None:
+        """Frees a file that had to be read whole, and keeps none from now on."""
+        self._read_old_pickle = lru_cache(0)(_unpickle)
 
     def _names_in(self, path: Path) -> list[str]:
         if path.suffix == ".bin":

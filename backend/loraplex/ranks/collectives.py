@@ -5,6 +5,7 @@ hold several engines, or use torch.distributed itself.
 """
 
 import os
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -14,8 +15,8 @@ from torch import distributed
 from loraplex.models.sharding import Group
 from loraplex.ranks.loading import RankPlan
 
-# For a rank that hangs. One that dies is noticed at once, and an idle one is in no collective.
-_TIMEOUT = timedelta(seconds=120)
+# A last resort, since the first rank watches for a hang itself. An idle rank is in no collective.
+_TIMEOUT = timedelta(minutes=10)
 
 
 class Collectives(Group):
@@ -25,6 +26,8 @@ class Collectives(Group):
         own_gpus = len(set(plan.devices)) == len(plan.devices)
         self.can_capture = self._nccl = plan.device.type == "cuda" and own_gpus
         self._backend: Any = None
+        self._aborted = False
+        self.last_sum = 0.0  # when one last began
 
     def join(self) -> None:
         """Waits for every rank. They meet through a private file, and talk on loopback."""
@@ -43,14 +46,24 @@ class Collectives(Group):
         self.sum(torch.zeros(1, device=self._plan.device)).item()  # NCCL connects on first use
 
     def sum(self, x: torch.Tensor) -> torch.Tensor:
-        self._backend.allreduce([x]).wait()
+        self._ready().allreduce([x]).wait()
         return x
 
     def sum_on_first(self, x: torch.Tensor) -> torch.Tensor:
-        self._backend.reduce(x, 0).wait()
+        self._ready().reduce(x, 0).wait()
         return x
 
     def abort(self) -> None:
-        """From any thread. A GPU would wait on a dead rank for ever. gloo sees it by itself."""
+        """Frees a GPU that waits on a dead rank, which gloo notices by itself.
+
+        Call it on a thread of its own: it returns only once no CUDA graph holds a sum.
+        """
+        self._aborted = True
         if self._nccl and self._backend is not None:
             self._backend.abort()
+
+    def _ready(self) -> Any:
+        if self._aborted:
+            raise ConnectionAbortedError("the other ranks are gone")
+        self.last_sum = time.monotonic()
+        return self._backend

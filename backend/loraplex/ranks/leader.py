@@ -74,6 +74,8 @@ class Leader(Forward):
             self._flush()
 
     def close(self) -> None:
+        if self.graphs is not None:
+            self.graphs.clear()  # NCCL cannot let go while a graph holds one of its sums
         self._workers.close()
 
     def _name(self, ours: Adaptation | DeviceAdapter) -> int:

@@ -80,6 +80,11 @@ def pool_bytes(settings: Settings, device: torch.device, sharers: int) -> int:
     free, total = torch.cuda.mem_get_info(device)
     # Instances load at the same time, so what is free now may be another's share.
     room = min(free, int(total * settings.share) // sharers - torch.cuda.memory_reserved(device))
+    if room <= 0:
+        raise InvalidArgumentError(
+            f"the weights take more than this instance's share of {device}, which leaves no pool. "
+            "Set --memory or --share for each model on it, or lower --instances"
+        )
     # The rest is for activations and logits.
     return max(room // 4, int(room * 0.9) - 2 * _GIB)
 

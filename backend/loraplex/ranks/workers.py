@@ -1,6 +1,7 @@
 """The worker processes as the first rank sees them: starting, telling, watching and ending them."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +22,8 @@ from loraplex.ranks.loading import RankPlan
 
 # A broken collective is seen a moment before the death that explains it.
 _EXPLANATION_SECONDS = 1
+# Of shared work with no progress. Enough for a layer of a large model on a CPU, or a compilation.
+HANG_SECONDS = 120
 
 
 class _Worker:
@@ -61,6 +65,8 @@ class Workers:
         self._failure: str | None = None
         self._stopped = threading.Event()
         self._stop_lock, self._cargo_lock = threading.Lock(), threading.Lock()
+        self._began: dict[int, float] = {}  # shared work that is going on, by thread
+        self._aborter = threading.Thread(target=self.group.abort, daemon=True)
         self._workers = [_Worker(rank) for rank in range(1, plan.shard.size)]
         for worker in self._workers:
             own = replace(plan, shard=replace(plan.shard, rank=worker.rank))
@@ -72,6 +78,7 @@ class Workers:
         reports = [worker.reply() for worker in self._workers]
         for worker in self._workers:
             threading.Thread(target=self._watch, args=(worker,), daemon=True).start()
+        threading.Thread(target=self._watch_for_a_hang, daemon=True).start()
         with self.in_step():
             self.tell([])
             self.group.join()
@@ -94,11 +101,14 @@ class Workers:
         """For work that all ranks share. After any fault in it they no longer agree on what is
         next, and a collective that was aborted leaves garbage."""
         if self._failure is None:
+            self._began[threading.get_ident()] = time.monotonic()
             try:
                 yield
             except Exception as error:
                 self._stopped.wait(_EXPLANATION_SECONDS)
                 self._stop(f"rank 0: {type(error).__name__}: {error}")
+            finally:
+                del self._began[threading.get_ident()]
         if self._failure is not None:
             raise StoppedError(f"the engine has stopped: {self._failure}")
 
@@ -108,6 +118,7 @@ class Workers:
             worker.process.wait()
             worker.steps.close()
             worker.cargo.close()
+        self._aborter.join(5)
         self._home.cleanup()
 
     def _watch(self, worker: _Worker) -> None:
@@ -116,11 +127,18 @@ class Workers:
         except LoraplexError as error:
             self._stop(str(error))
 
+    def _watch_for_a_hang(self) -> None:
+        """torch's own timeouts see neither our links nor a replayed graph."""
+        while not self._stopped.wait(1):
+            began = min(self._began.copy().values(), default=math.inf)
+            if time.monotonic() - max(began, self.group.last_sum) > HANG_SECONDS:
+                self._stop(f"a rank has not answered for {HANG_SECONDS} s")
+
     def _stop(self, reason: str) -> None:
         with self._stop_lock:
             if self._failure is None:
                 self._failure = reason
                 for worker in self._workers:
                     worker.process.kill()
-                self.group.abort()
+                self._aborter.start()
                 self._stopped.set()

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -11,6 +12,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.baichuan import save_recorded  # noqa: E402
 from tests.support.tiny import Zoo  # noqa: E402
+from tests.support.vision import save_vision_model  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +23,8 @@ def zoo(tmp_path_factory):
 @pytest.fixture(scope="session")
 def recorded_baichuan(tmp_path_factory):
     return save_recorded(tmp_path_factory.mktemp("baichuan"))
+
+
+@pytest.fixture(scope="session")
+def vision_zoo(tmp_path_factory):
+    return functools.cache(lambda name: save_vision_model(tmp_path_factory.mktemp(name), name))

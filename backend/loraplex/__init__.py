@@ -14,9 +14,10 @@ from loraplex.errors import (
 from loraplex.settings import Settings
 
 if TYPE_CHECKING:
-    from loraplex.engine import Engine, Output, Request
+    from loraplex.engine import Chunk, Engine, Output, Request
 
 __all__ = [
+    "Chunk",
     "Engine",
     "InvalidArgumentError",
     "LoraplexError",

@@ -144,6 +144,19 @@ class Settings:
         "host memory for the adapters in use and lately used (default: 1GiB on the CPU, "
         "an eighth of RAM for each GPU)",
     )
+    image_cache: int | None = _setting(
+        None,
+        parse_size,
+        "SIZE",
+        "host memory for encoded images (default: 256MiB on the CPU, 2GiB for each GPU)",
+    )
+    max_images: int = _setting(16, parse_count, "N", "images in one request (default: 16)")
+    max_image_bytes: int = _setting(
+        32 * 2**20, parse_size, "SIZE", "the largest image file (default: 32MiB)"
+    )
+    max_image_pixels: int = _setting(
+        2**26, parse_count, "N", "the most pixels in an image (default: 67108864, or 8192 x 8192)"
+    )
     threads: int | None = _setting(
         None, parse_count, "N", "CPU threads, shared out among instances (default: every core)"
     )

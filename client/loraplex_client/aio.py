@@ -2,14 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator
 from typing import Any, Self
 
 from loraplex_client import inputs, repository
 from loraplex_client.errors import LoraplexError
 from loraplex_client.grpc_transport import AsyncGrpcTransport
 from loraplex_client.http_transport import AsyncHttpTransport
-from loraplex_client.inputs import Prompt, Tools
+from loraplex_client.inputs import Prompt, Tools, Written
 from loraplex_client.results import (
     Completion,
     StreamReader,
@@ -83,7 +83,7 @@ class AsyncClient:
 
     async def tokenize(
         self,
-        prompt: str | Sequence[Mapping[str, Any]],
+        prompt: Written,
         adapter: str | None = None,
         *,
         tools: Tools | None = None,
@@ -92,7 +92,7 @@ class AsyncClient:
 
     async def count_tokens(
         self,
-        prompt: str | Sequence[Mapping[str, Any]],
+        prompt: Written,
         adapter: str | None = None,
         *,
         tools: Tools | None = None,

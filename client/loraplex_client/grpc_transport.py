@@ -113,17 +113,15 @@ def _options(address: str) -> list[tuple[str, int]]:
 def _request(model: str, inputs: Inputs) -> Any:
     request = service_pb2.ModelInferRequest(model_name=model)
     for name, value in inputs.items():
-        if isinstance(value, str):
-            datatype, data = (
-                "BYTES",
-                serialize_byte_tensor(np.array([value.encode()], object)).item(),
-            )
+        items = value if isinstance(value, list) else [value]
+        if isinstance(items[0], str | bytes):
+            encoded = [item.encode() if isinstance(item, str) else item for item in items]
+            datatype, data = "BYTES", serialize_byte_tensor(np.array(encoded, object)).item()
         elif isinstance(value, bool):
             datatype, data = "BOOL", bytes([value])
         else:
             datatype, data = "INT32", np.array(value, np.int32).tobytes()
-        length = len(value) if isinstance(value, list) else 1
-        request.inputs.add(name=name, datatype=datatype, shape=(1, length))
+        request.inputs.add(name=name, datatype=datatype, shape=(1, len(items)))
         request.raw_input_contents.append(data)
     return request
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import httpx
 
 from loraplex_client.errors import LoraplexError, UnreachableError, error_from_message
-from loraplex_client.inputs import Inputs, is_loopback
+from loraplex_client.inputs import Inputs, is_loopback, without_bytes
 from loraplex_client.repository import control_error
 from loraplex_client.results import Tensors
 
@@ -145,7 +145,7 @@ def _foreign(status: int, body: bytes) -> LoraplexError:
 
 def _request(model: str, inputs: Inputs) -> dict[str, Any]:
     route = "generate_stream" if inputs.get("stream") else "generate"
-    return {"method": "POST", "url": _route(model, route), "json": inputs}
+    return {"method": "POST", "url": _route(model, route), "json": without_bytes(inputs)}
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Turns a call's arguments into the model's inputs, and a URL into its transport."""
 
+import base64
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -8,14 +9,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from loraplex_client.errors import InvalidArgumentError
+from loraplex_client.images import IMAGE_TYPE, Image, data_url, image_bytes, is_image
 
 DEFAULT_URL = "grpc://127.0.0.1:8001"
 DEFAULT_MODEL = "loraplex"
 
-# Text, token ids, or chat messages.
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+# Text, chat messages, or texts and images in order.
+Written = str | Sequence[Mapping[str, Any]] | Sequence[str | Image]
+Prompt = Written | Sequence[int]
 Tools = Sequence[Mapping[str, Any]]
-Inputs = dict[str, str | bool | list[int]]
+Inputs = dict[str, Any]  # each a string, a boolean, or a list of numbers, strings or bytes
 
 
 def split_url(url: str) -> tuple[bool, str]:
@@ -51,9 +54,26 @@ def generation_inputs(
         "exclude_input_in_output": not echo,
     }
     for name, value in inputs.items():
-        if isinstance(value, str) and value.encode(errors="ignore").decode() != value:
-            raise InvalidArgumentError(f"{name} is not valid UTF-8")
+        for text in value if name == "chunks" else [value]:
+            if isinstance(text, str) and text.encode(errors="ignore").decode() != text:
+                raise InvalidArgumentError(f"{name} is not valid UTF-8")
     return inputs
+
+
+def without_bytes(inputs: Inputs) -> Inputs:
+    """For JSON, in which a chunk's bytes must be base64."""
+    if "chunks" not in inputs:
+        return inputs
+    pairs = [
+        (base64.b64encode(data).decode(), f"{kind};base64")
+        if isinstance(data, bytes)
+        else (data, kind)
+        for data, kind in zip(inputs["chunks"], inputs["chunk_types"], strict=True)
+    ]
+    return inputs | {
+        "chunks": [data for data, _ in pairs],
+        "chunk_types": [kind for _, kind in pairs],
+    }
 
 
 def control_inputs(op: str, **arguments: Any) -> Inputs:
@@ -61,11 +81,14 @@ def control_inputs(op: str, **arguments: Any) -> Inputs:
     return {"control": _to_json({"op": op, **given})}
 
 
-def tokenize_inputs(
-    prompt: str | Sequence[Mapping[str, Any]], adapter: str | None, tools: Tools | None
-) -> Inputs:
-    form = "text" if isinstance(prompt, str) else "messages"
-    return control_inputs("tokenize", adapter_id=adapter, tools=tools, **{form: prompt})
+def tokenize_inputs(prompt: Written, adapter: str | None, tools: Tools | None) -> Inputs:
+    if isinstance(prompt, str):
+        form: Inputs = {"text": prompt}
+    elif all(isinstance(item, Mapping) for item in prompt):
+        form = {"messages": prompt}
+    else:
+        form = without_bytes(_prompt_input(prompt))
+    return control_inputs("tokenize", adapter_id=adapter, tools=tools, **form)
 
 
 def count_samples(options: Mapping[str, Any]) -> int:
@@ -84,13 +107,24 @@ def require_one_sample(options: Mapping[str, Any]) -> None:
 def _prompt_input(prompt: Any) -> Inputs:
     if isinstance(prompt, str):
         return {"text_input": prompt}
+    if is_image(prompt):
+        raise InvalidArgumentError("a prompt is no lone image: put it in a list, with any text")
     items = list(prompt)
     if not items:
         raise InvalidArgumentError("the prompt is empty")
     if all(isinstance(item, Mapping) for item in items):
         return {"messages": _to_json(items)}
-    if isinstance(prompt, bytes) or not all(isinstance(item, Integral) for item in items):
-        raise InvalidArgumentError("a prompt is a string, a list of token ids, or of chat messages")
+    if all(isinstance(item, str) or is_image(item) for item in items):
+        return {
+            "chunks": [item if isinstance(item, str) else image_bytes(item) for item in items],
+            "chunk_types": [
+                "text/plain" if isinstance(item, str) else IMAGE_TYPE for item in items
+            ],
+        }
+    if not all(isinstance(item, Integral) for item in items):
+        raise InvalidArgumentError(
+            "a prompt is a string, or a list of token ids, of chat messages, or of texts and images"
+        )
     if not all(abs(token) < 2**31 for token in items):
         raise InvalidArgumentError("the prompt has a token id outside the vocabulary")
     return {"input_ids": [int(token) for token in items]}
@@ -98,6 +132,8 @@ def _prompt_input(prompt: Any) -> Inputs:
 
 def _to_json(value: Any) -> str:
     def plain(item: Any) -> Any:
+        if is_image(item):
+            return data_url(item)
         if not hasattr(item, "tolist"):  # NumPy's numbers and arrays have it
             raise InvalidArgumentError(f"cannot send {item!r} as JSON")
         return item.tolist()

@@ -6,7 +6,7 @@ from typing import Any
 from loraplex_client.errors import InvalidArgumentError, LoraplexError, NotFoundError
 
 # What a listing takes from a loaded model's `info`. The rest is one instance's state.
-_FACTS = ("model", "family", "context_length", "vocab_size", "has_chat_template")
+_FACTS = ("model", "family", "context_length", "vocab_size", "has_chat_template", "takes_images")
 
 
 def read_index(index: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:

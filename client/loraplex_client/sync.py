@@ -2,14 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator
 from typing import Any, Self
 
 from loraplex_client import inputs, repository
 from loraplex_client.errors import LoraplexError
 from loraplex_client.grpc_transport import GrpcTransport
 from loraplex_client.http_transport import HttpTransport
-from loraplex_client.inputs import Prompt, Tools
+from loraplex_client.inputs import Prompt, Tools, Written
 from loraplex_client.results import (
     Completion,
     StreamReader,
@@ -54,7 +54,8 @@ class Client:
 
     `url` is grpc://HOST:PORT or http://HOST:PORT, and `model` is the Triton model's name.
     `timeout` bounds a whole call over gRPC, and each wait for the server over HTTP.
-    A prompt is a string, a list of token ids, or a list of chat messages.
+    A prompt is a string, or a list of token ids, of chat messages, or of texts and images.
+    An image is bytes, a pathlib.Path or a Pillow image.
     The options are `tools`, `echo`, and the sampling keys, such as max_tokens=64.
     """
 
@@ -92,7 +93,7 @@ class Client:
 
     def tokenize(
         self,
-        prompt: str | Sequence[Mapping[str, Any]],
+        prompt: Written,
         adapter: str | None = None,
         *,
         tools: Tools | None = None,
@@ -101,7 +102,7 @@ class Client:
 
     def count_tokens(
         self,
-        prompt: str | Sequence[Mapping[str, Any]],
+        prompt: Written,
         adapter: str | None = None,
         *,
         tools: Tools | None = None,

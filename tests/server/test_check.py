@@ -38,6 +38,14 @@ def test_verify_compares_with_peft(tiny, tmp_path, capsys, options, vocab):
     assert "equals PEFT" in capsys.readouterr().out
 
 
+def test_verify_shows_an_adapter_of_the_tower_a_picture(vision_zoo, capsys):
+    tiny = vision_zoo("llava_next")
+    assert main(["check", str(tiny.adapters / "all"), "--model", str(tiny.model), "--verify"]) == 0
+    report = capsys.readouterr().out
+    assert "fc1" in report
+    assert "equals PEFT" in report
+
+
 def test_verify_notices_keys_that_peft_would_ignore(tiny, tmp_path, capsys):
     def wrap(tensors):
         for key in list(tensors):

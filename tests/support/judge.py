@@ -8,6 +8,8 @@ TOLERANCE = 2e-3
 
 
 class Judge:
+    auto_class = transformers.AutoModelForCausalLM
+
     def __init__(self, model, adapters, dtype=torch.float32, device="cpu"):
         self._base, self._adapters, self._dtype, self._device = model, adapters, dtype, device
         self._models = {}
@@ -17,7 +19,7 @@ class Judge:
         """Each adapter gets a base model of its own, so that none can affect another."""
         if adapter not in self._models:
             # Some versions skip Gemma 2's cap on the scores, unless the attention is eager.
-            model = transformers.AutoModelForCausalLM.from_pretrained(
+            model = self.auto_class.from_pretrained(
                 self._base, dtype=self._dtype, attn_implementation="eager"
             )
             if adapter in self.vocab_sizes:
@@ -42,20 +44,26 @@ class Judge:
         return model
 
     @torch.no_grad()
-    def logprobs(self, adapter, token_ids):
+    def logprobs(self, adapter, token_ids, **images):
         """Row i is the distribution of the token after token_ids[i]."""
         inputs = torch.tensor([token_ids], device=self._device)
-        return self.model(adapter or None)(input_ids=inputs).logits[0].float().log_softmax(-1).cpu()
+        return (
+            self.model(adapter or None)(input_ids=inputs, **images)
+            .logits[0]
+            .float()
+            .log_softmax(-1)
+            .cpu()
+        )
 
-    def score(self, adapter, prompt, token_ids):
+    def score(self, adapter, prompt, token_ids, **images):
         """The log-probability of each of those tokens, and of the best at its place."""
-        rows = self.logprobs(adapter, [*prompt, *token_ids])[len(prompt) - 1 : -1]
+        rows = self.logprobs(adapter, [*prompt, *token_ids], **images)[len(prompt) - 1 : -1]
         return rows[range(len(rows)), token_ids], rows.amax(-1)
 
-    def check(self, adapter, prompt, answer, greedy=True):
+    def check(self, adapter, prompt, answer, greedy=True, **images):
         """`answer` has token_ids and token_logprobs."""
         assert len(answer.token_ids) == len(answer.token_logprobs) > 0
-        own, best = self.score(adapter, prompt, answer.token_ids)
+        own, best = self.score(adapter, prompt, answer.token_ids, **images)
         assert (torch.tensor(answer.token_logprobs) - own).abs().max() <= TOLERANCE, adapter
         if greedy:
             assert (best - own).max() <= TOLERANCE, adapter

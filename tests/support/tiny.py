@@ -139,8 +139,8 @@ def save_tokenizer(folder):
 def randomise(parameters, gain=1.0):
     """Fresh norms, biases and lora_B are all ones or zeros, which would hide faults."""
     for name, parameter in parameters:
-        if parameter.ndim == 2:
-            parameter.normal_(std=gain * parameter.shape[1] ** -0.5)
+        if parameter.ndim >= 2:
+            parameter.normal_(std=gain * parameter[0].numel() ** -0.5)
         else:
             parameter.normal_(mean=0.0 if name.endswith("bias") else 1.0, std=0.3)
 

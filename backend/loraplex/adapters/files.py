@@ -26,10 +26,12 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 # The one named template that transformers picks by itself, when a request has tools.
 TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+PROCESSOR_FILES = ("chat_template.json", "preprocessor_config.json", "processor_config.json")
 TEXT_FILES = (
     TOOLS_TEMPLATE,
     "added_tokens.json",
     "chat_template.jinja",
+    *PROCESSOR_FILES,
     "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",

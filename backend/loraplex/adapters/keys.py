@@ -1,17 +1,16 @@
 """Sorts an adapter's tensors by module, whichever trainer named them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 import torch
 
 from loraplex.adapters.config import MERGE, AdapterConfig
 from loraplex.errors import InvalidArgumentError
-from loraplex.models.config import ModelConfig, Module
+from loraplex.models.config import AnyModule, ModelConfig, bare_name
 
-# What PEFT, torch.compile, DDP, FSDP and multimodal models put in front of a module's name.
-_WRAPPERS = re.compile(r"^((base_model|model|module|language_model|text_model|transformer)\.)+")
+# What torch.compile, checkpointing and FSDP put into a module's name.
 _HIDDEN_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _NAME = r"(\.(?!weight$|bias$)[^.]+)?"  # the adapter's name, in a raw state dict
 # The endings of keys, and the part of a module that each one means. "base" parts are the
@@ -40,9 +39,10 @@ class Saved:
     def __init__(
         self, tensors: Mapping[str, torch.Tensor], config: AdapterConfig, model: ModelConfig
     ) -> None:
-        modules = {_WRAPPERS.sub("", module.name): module for module in model.modules}
-        self._parts: dict[tuple[int, str], tuple[str, torch.Tensor]] = {}
-        self._names: dict[int, str] = {}
+        every: list[AnyModule] = [*model.modules, *model.vision_modules]
+        modules = {bare_name(module.name): module for module in every}
+        self._parts: dict[tuple[str, str], tuple[str, torch.Tensor]] = {}
+        self._names: dict[str, str] = {}
         strays = []
         for key, tensor in tensors.items():
             name, short_name, part = _split(key)
@@ -53,24 +53,27 @@ class Saved:
                 part = f"{'own' if config.saves(name) else 'base'} {part}"
             elif part.startswith("mlx") and tensor.ndim == 2:
                 part, tensor = part[-1], tensor.T
-            first_key, first = self._parts.setdefault((module.target, part), (key, tensor))
+            first_key, first = self._parts.setdefault((module.name, part), (key, tensor))
             if first is not tensor and not torch.equal(first, tensor):
                 raise InvalidArgumentError(
                     f"{first_key} and {key} are the same tensor, and differ. "
                     "Save one adapter, with PEFT's save_pretrained"
                 )
-            self._names[module.target] = name
+            self._names[module.name] = name
         _refuse_strays(strays)
 
-    def name(self, module: Module) -> str:
+    def name(self, module: AnyModule) -> str:
         """As it was called in training, which is what the config's patterns were written for."""
-        return self._names.get(module.target, module.name)
+        return self._names.get(module.name, module.name)
 
-    def peek(self, module: Module, part: str) -> torch.Tensor | None:
-        return self._parts.get((module.target, part), ("", None))[1]
+    def has_any(self, modules: Iterable[AnyModule]) -> bool:
+        return any(module.name in self._names for module in modules)
 
-    def take(self, module: Module, part: str, *shape: int) -> torch.Tensor | None:
-        key, tensor = self._parts.pop((module.target, part), ("", None))
+    def peek(self, module: AnyModule, part: str) -> torch.Tensor | None:
+        return self._parts.get((module.name, part), ("", None))[1]
+
+    def take(self, module: AnyModule, part: str, *shape: int) -> torch.Tensor | None:
+        key, tensor = self._parts.pop((module.name, part), ("", None))
         if tensor is not None and tensor.shape != shape:
             raise InvalidArgumentError(
                 f"{key} is {list(tensor.shape)}, where this model and the adapter's config call "
@@ -78,7 +81,7 @@ class Saved:
             )
         return tensor
 
-    def require(self, module: Module, part: str, *shape: int) -> torch.Tensor:
+    def require(self, module: AnyModule, part: str, *shape: int) -> torch.Tensor:
         if (tensor := self.take(module, part, *shape)) is None:
             raise InvalidArgumentError(
                 f"its config calls for {_KEY_NAMES.get(part, part)} of {module.name}, which is "
@@ -96,13 +99,13 @@ class Saved:
             )
 
 
-def finite(tensor: torch.Tensor, module: Module) -> torch.Tensor:
+def finite(tensor: torch.Tensor, module: AnyModule) -> torch.Tensor:
     if not tensor.isfinite().all():
         raise not_finite(module)
     return tensor
 
 
-def not_finite(module: Module) -> InvalidArgumentError:
+def not_finite(module: AnyModule) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"its weights for {module.name} hold NaN or infinity, or overflow the server's dtype. "
         "Use a checkpoint from before the training diverged"
@@ -116,8 +119,8 @@ def _split(key: str) -> tuple[str, str, str]:
     for ending, part in _ENDINGS.items():
         if match := re.search(rf"\.({ending})$", key):
             name = key[: match.start()].removeprefix("module.").removeprefix("base_model.model.")
-            return name, _WRAPPERS.sub("", name), part
-    return key, "", ""
+            return name, bare_name(name), part
+    return key, bare_name(key), "weight"  # a parameter that stands alone, if anything
 
 
 def _refuse_strays(keys: list[str]) -> None:

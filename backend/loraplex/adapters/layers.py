@@ -11,7 +11,7 @@ from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.tiling import LoraWeights
 from loraplex.models.adaptation import Feature
 from loraplex.models.checkpoint import Checkpoint
-from loraplex.models.config import ModelConfig, Module
+from loraplex.models.config import AnyModule, ModelConfig, Module
 
 # Rows of a base matrix that are widened to fp32 at a time.
 _DORA_ROWS = 1024
@@ -31,11 +31,11 @@ class LayerChanges:
         self.deltas: dict[int, LoraWeights] = {}
         self.affines: dict[int, torch.Tensor] = {}
         self.features = Feature(0)
-        self.adapted: list[Module] = []
+        self.adapted: list[AnyModule] = []
         self.replaced: list[str] = []  # what keeps it from being a sum of deltas
 
     def take_lora(
-        self, module: Module, in_features: int, out_features: int, *, tied: bool = False
+        self, module: AnyModule, in_features: int, out_features: int, *, tied: bool = False
     ) -> LoraWeights | None:
         """None if the module is no target. A `tied` one is a target if it has tensors."""
         saved, config, name = self._saved, self._config, self._saved.name(module)
@@ -85,8 +85,8 @@ class LayerChanges:
     def add_norm(self, module: Module) -> None:
         """The gain and shift apply to the norm's result before the base's weight and bias."""
         model, size = self._model, module.in_features
-        weight = self._take_parameter(module, "weight", size)
-        bias = self._take_parameter(module, "bias", size) if model.has_bias(module) else None
+        weight = self.take_parameter(module, "weight", size)
+        bias = self.take_parameter(module, "bias", size) if model.has_bias(module) else None
         if weight is None and bias is None:
             if self._config.saves(module.name):
                 self._saved.require(module, "own weight", size)
@@ -112,7 +112,7 @@ class LayerChanges:
         for target, (start, end) in _spans(module):
             self.affines[target] = affine[:, start:end]
 
-    def dora_gain(self, module: Module, lora: LoraWeights, weight: torch.Tensor) -> torch.Tensor:
+    def dora_gain(self, module: AnyModule, lora: LoraWeights, weight: torch.Tensor) -> torch.Tensor:
         """Each output's magnitude over the length of its row in W + scale * B A."""
         magnitude = self._saved.require(module, "magnitude", len(weight))
         if self._config.is_mlx and module.role == "embedding":
@@ -124,9 +124,9 @@ class LayerChanges:
         lengths = [(w.float() + lora.scale * (b.float() @ a)).norm(dim=1) for w, b in blocks]
         return magnitude.float() / torch.cat(lengths)
 
-    def _take_parameter(self, module: Module, kind: str, size: int) -> torch.Tensor | None:
+    def take_parameter(self, module: AnyModule, kind: str, *shape: int) -> torch.Tensor | None:
         """PEFT may save the base's beside its own copy, which is then the one that it runs."""
-        own, base = (self._saved.take(module, f"{x} {kind}", size) for x in ("own", "base"))
+        own, base = (self._saved.take(module, f"{x} {kind}", *shape) for x in ("own", "base"))
         return base if own is None else own
 
 

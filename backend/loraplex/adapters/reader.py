@@ -20,6 +20,7 @@ from loraplex.adapters.keys import Saved
 from loraplex.adapters.layers import LayerChanges
 from loraplex.adapters.shards import cut_adaptation
 from loraplex.adapters.text import TextReader
+from loraplex.adapters.tower import read_tower_edit
 from loraplex.adapters.vocabulary import VocabularyChanges
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.kernels.interface import Kernels
@@ -28,6 +29,7 @@ from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.config import ModelConfig
 from loraplex.models.sharding import Shard
 from loraplex.models.tokenizer import TextRules
+from loraplex.models.tower import TowerEdit
 from loraplex.parsing import parse_object
 
 # A loaded tokenizer takes about this many times the size of its files.
@@ -42,6 +44,7 @@ class UnsupportedError(InvalidArgumentError):
 class Adapter:
     digest: str  # of its files' content, which is its identity
     adaptation: Adaptation  # the first rank's
+    tower: TowerEdit | None
     text: TextRules
     invocation: tuple[int, ...]  # for activated LoRA
     unmixable: str | None  # why it is no sum of deltas, if it is not
@@ -77,6 +80,7 @@ class AdapterReader:
         # A pattern or a full name may be for a wrapped model, which only the weights show.
         if isinstance(targets, list) and targets:
             ends = {module.name.rpartition(".")[2] for module in self.model.modules}
+            ends |= {module.name.rpartition(".")[2] for module in self.model.vision_modules}
             if ends.isdisjoint(target.rpartition(".")[2] for target in targets):
                 known = ", ".join(
                     sorted({m.name.rpartition(".")[2] for m in self.model.projections})
@@ -99,7 +103,7 @@ class AdapterReader:
             raise InvalidArgumentError(f"it has none of {', '.join(WEIGHTS_FILES)}. Copy it again")
         data = read_bytes(folder / stamp.weights_file)
         texts = {name: (folder / name).read_bytes() for name in TEXT_FILES if name in stamp}
-        with self.kernels.spare_a_core():
+        with self.kernels.spare_cores(1):
             digest = content_digest({CONFIG_FILE: source, "weights": data.numpy(), **texts})
             saved = Saved(parse_tensors(stamp.weights_file, data), config, self.model)
             return self._build(digest, config, saved, texts, warnings)
@@ -116,6 +120,7 @@ class AdapterReader:
         for module in self.model.modules[:-2]:
             (layers.add_norm if module.is_norm else layers.add_projection)(module)
         vocabulary = VocabularyChanges(saved, config, self.model, self.base, layers)
+        tower = read_tower_edit(saved, config, self.model.vision, self.base, layers)
         saved.require_all_taken()
         if not layers.adapted and not layers.replaced:
             raise InvalidArgumentError("it would change nothing in this model. Save it again")
@@ -131,12 +136,13 @@ class AdapterReader:
         return Adapter(
             digest=digest,
             adaptation=self.adopt(shards),
+            tower=tower,
             text=text,
             invocation=config.invocation,
             unmixable=unmixable,
             targets=targets,
             warnings=warnings,
-            num_bytes=size,
+            num_bytes=size + (tower.num_bytes if tower else 0),
             tokenizer_bytes=own_tokenizer * _TOKENIZER_GROWTH * sum(map(len, texts.values())),
         )
 

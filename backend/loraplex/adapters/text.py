@@ -1,4 +1,4 @@
-"""An adapter's own tokenizer, chat template and generation config."""
+"""An adapter's own tokenizer, image processor, chat template and generation config."""
 
 import tempfile
 import threading
@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from loraplex.adapters.files import TEXT_FILES, TOOLS_TEMPLATE, content_digest
+from loraplex.adapters.files import PROCESSOR_FILES, TEXT_FILES, TOOLS_TEMPLATE, content_digest
 from loraplex.errors import InvalidArgumentError
 from loraplex.models.tokenizer import VOCABULARY_FILES, TextRules, Tokenizer
 from loraplex.parsing import parse_object
@@ -18,6 +18,8 @@ _GENERATION, _SETTINGS, _TEMPLATE = (
     "tokenizer_config.json",
     "chat_template.jinja",
 )
+_OLD_TEMPLATE, _IMAGE_SETTINGS, _PROCESSOR_SETTINGS = PROCESSOR_FILES
+_MAY_HOLD_TEMPLATE = {_SETTINGS, _TEMPLATE, _OLD_TEMPLATE}
 
 
 class TextReader:
@@ -31,11 +33,12 @@ class TextReader:
 
     def read(self, files: Mapping[str, bytes]) -> TextRules:
         """The base's own object, if the files change nothing."""
-        rules, files = self.base, dict(files)
+        unused = () if self.base.tokenizer.processor else PROCESSOR_FILES
+        rules, files = self.base, {name: x for name, x in files.items() if name not in unused}
         if (generation := files.pop(_GENERATION, None)) is not None:
             rules = rules.updated(parse_object(generation, _GENERATION))
         # Alone, files such as added_tokens.json are leftovers that transformers could not load.
-        if files.keys() & {*VOCABULARY_FILES, _SETTINGS, _TEMPLATE, "special_tokens_map.json"}:
+        if files.keys() - {"added_tokens.json", "merges.txt", TOOLS_TEMPLATE}:
             key = content_digest(files)
             with self._lock:
                 tokenizer = self._by_files.get(key) or self._load(files)
@@ -54,9 +57,11 @@ class TextReader:
         if files.keys() & set(VOCABULARY_FILES):
             left_out |= {*VOCABULARY_FILES, "merges.txt", "added_tokens.json"}
         if _SETTINGS in files:  # which may hold a template and special tokens itself
-            left_out |= {_TEMPLATE, "special_tokens_map.json"}
-        if files.keys() & {_SETTINGS, _TEMPLATE}:
-            left_out.add(TOOLS_TEMPLATE)
+            left_out.add("special_tokens_map.json")
+        if files.keys() & _MAY_HOLD_TEMPLATE:
+            left_out |= {_TEMPLATE, _OLD_TEMPLATE, TOOLS_TEMPLATE}
+        if _IMAGE_SETTINGS in files:  # which a copy inside the base's processor would override
+            left_out.add(_PROCESSOR_SETTINGS)
         with tempfile.TemporaryDirectory(prefix="loraplex-") as scratch:
             Path(scratch, TOOLS_TEMPLATE).parent.mkdir()
             for name, data in files.items():
@@ -71,6 +76,6 @@ class TextReader:
                 ) from None
         base = self.base.tokenizer
         # The base's template may be the operator's, which the base's files do not hold.
-        if not tokenizer.chat_template or not files.keys() & {_SETTINGS, _TEMPLATE}:
+        if not tokenizer.chat_template or not files.keys() & _MAY_HOLD_TEMPLATE:
             tokenizer.set_template(base.chat_template)
         return base if tokenizer.fingerprint == base.fingerprint else tokenizer

@@ -1,6 +1,7 @@
 """Prompts in, text out."""
 
+from loraplex.engine.chunks import Chunk
 from loraplex.engine.loop import Engine
 from loraplex.engine.request import Output, Request
 
-__all__ = ["Engine", "Output", "Request"]
+__all__ = ["Chunk", "Engine", "Output", "Request"]

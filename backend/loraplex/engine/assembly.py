@@ -5,11 +5,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from loraplex.adapters.catalog import Catalog
 from loraplex.adapters.library import Library
 from loraplex.adapters.reader import AdapterReader
 from loraplex.adapters.store import AdapterStore
 from loraplex.adapters.text import TextReader
+from loraplex.images.encoder import Encoder
 from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.config import ModelConfig
 from loraplex.models.download import locate_model
@@ -18,6 +21,7 @@ from loraplex.models.forward import Forward
 from loraplex.models.runner import warm_up
 from loraplex.models.sharding import Group, Shard
 from loraplex.models.tokenizer import TextRules
+from loraplex.models.tower import Tower
 from loraplex.ranks import resources
 from loraplex.ranks.loading import RankPlan, load_rank
 from loraplex.settings import Settings
@@ -27,10 +31,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Assembly:
+    settings: Settings
     config: ModelConfig
     forward: Forward
     text: TextRules
     adapters: Library
+    encoder: Encoder | None  # for a vision-language model
     threads: int  # of each rank
     max_batch_tokens: int
 
@@ -44,6 +50,8 @@ def assemble(settings: Settings, device_name: str, sharers: int) -> Assembly:
     folder = locate_model(settings.model)
     checkpoint = Checkpoint(folder, config)
     text = TextRules.read(folder, settings.chat_template)
+    # First, since the pool takes what is then left of a GPU.
+    tower = _load_tower(plan, checkpoint) if config.vision else None
     forward = _load(plan, folder, checkpoint)
 
     kernels, texts = forward.decoder.kernels, TextReader(folder, text)
@@ -54,7 +62,19 @@ def assemble(settings: Settings, device_name: str, sharers: int) -> Assembly:
     store = AdapterStore(reader, resources.worker_pool("loader", 4), capacity)
     library = Library(catalog, store, resources.worker_pool("download", 4))
     max_batch_tokens = settings.max_batch_tokens or (512 if plan.device.type == "cpu" else 4096)
-    return Assembly(config, forward, text, library, plan.threads, max_batch_tokens)
+    image_bytes = resources.image_cache_bytes(settings, plan.device) // sharers
+    encoder = Encoder(tower, kernels, plan.threads, image_bytes) if tower else None
+    return Assembly(
+        settings, config, forward, text, library, encoder, plan.threads, max_batch_tokens
+    )
+
+
+def _load_tower(plan: RankPlan, checkpoint: Checkpoint) -> Tower:
+    """Only the first rank has one."""
+    log.info("loading the vision tower")
+    resources.use_threads(plan.threads)
+    dtype = torch.float32 if plan.device.type == "cpu" else plan.rounding or checkpoint.dtype
+    return Tower(checkpoint, plan.device, dtype, plan.rounding)
 
 
 def _load(plan: RankPlan, folder: Path, checkpoint: Checkpoint) -> Forward:

@@ -2,18 +2,20 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
 from loraplex.adapters.selection import Selection
 from loraplex.adapters.store import Claim
 from loraplex.engine.assembly import Assembly
-from loraplex.engine.prompts import encode_prompt
+from loraplex.engine.pictures import Pictures, Spans
+from loraplex.engine.prompts import Prompt, read_prompt
 from loraplex.engine.request import Request
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.sampling_params import DEFAULT_MAX_TOKENS, SamplingParams, parse_sampling
-from loraplex.models.tokenizer import Tokenizer
+from loraplex.models.tokenizer import TextRules, Tokenizer
 from loraplex.ranks.resources import worker_pool
 from loraplex.settings import format_size
 
@@ -32,6 +34,7 @@ class Prepared:
     eos_ids: frozenset[int]
     selection: Selection | None
     active_from: int | None  # the first position that gets the adapter's deltas, if any does
+    given: Spans = ()  # the embeddings of the pictures' placeholders
 
 
 def read_sampling(request: Request) -> tuple[dict[str, Any], str]:
@@ -54,6 +57,8 @@ class Intake:
     def __init__(self, assembly: Assembly) -> None:
         self._assembly = assembly
         self._workers = worker_pool("intake", 2)
+        # Pictures take seconds, so they have workers of their own, and text never waits for them.
+        self._picture_workers = worker_pool("pictures", min(8, max(2, assembly.threads // 2)))
 
     def start(
         self,
@@ -65,36 +70,99 @@ class Intake:
     ) -> None:
         """Calls `report` at most once, from another thread. A slow read holds up no worker."""
 
-        def prepare(selection: Selection | Exception | None) -> None:
+        def attempt(work: Callable[..., None], *arguments: Any) -> None:
             try:
-                if isinstance(selection, Exception):
-                    report(selection)
-                else:
-                    report(self._prepare(request, sampling, name, selection))
+                if not claim.released:
+                    work(*arguments)
             except Exception as error:
                 report(error)
 
-        def resume(selection: Selection | Exception) -> None:
+        def prepare(selection: Selection | Exception | None) -> None:
+            if isinstance(selection, Exception):
+                report(selection)
+                return
+            prompt, pictures = self._read(request, selection, self._assembly.config.context_length)
+            if pictures is None:
+                report(self._check(request, sampling, name, selection, prompt.token_ids))
+            elif pictures.are_cached:
+                finish(selection, pictures)
+            else:
+                self._picture_workers.submit(attempt, finish, selection, pictures)
+
+        def finish(selection: Selection | None, pictures: Pictures) -> None:
+            token_ids = self._process(pictures, self._assembly.config.context_length)
+            prepared = self._check(request, sampling, name, selection, token_ids)
+            given = pictures.encode(token_ids, claim, lambda: not claim.released)
+            report(replace(prepared, given=given))
+
+        def resume(selection: Selection | Exception | None) -> None:
             with contextlib.suppress(RuntimeError):  # closed meanwhile
-                self._workers.submit(prepare, selection)
+                self._workers.submit(attempt, prepare, selection)
 
         if name:
             self._workers.submit(self._assembly.adapters.fetch, name, claim, resume)
         else:
-            self._workers.submit(prepare, None)
+            resume(None)
+
+    def release(self, claim: Claim) -> None:
+        """Call it when the request ends. That also stops whatever is still being done for it."""
+        self._assembly.adapters.store.release(claim)
+        if self._assembly.encoder:
+            self._assembly.encoder.release(claim)
+
+    def tokenize(self, request: Request) -> list[int]:
+        """With an adapter, it waits for that to be read, since it may have its own tokenizer."""
+        library, limit = (
+            self._assembly.adapters,
+            max(100_000, 4 * self._assembly.config.context_length),
+        )
+        claim, outcome = Claim(), Future[Selection | Exception | None]()
+        try:
+            if name := library.canonical(request.adapter):
+                library.fetch(name, claim, outcome.set_result)
+            else:
+                outcome.set_result(None)
+            if isinstance(selection := outcome.result(self._assembly.settings.timeout), Exception):
+                raise selection
+        finally:
+            self.release(claim)
+        prompt, pictures = self._read(request, selection, limit)
+        return self._process(pictures, limit) if pictures else prompt.token_ids
 
     def close(self) -> None:
         self._assembly.adapters.close()
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        if self._assembly.encoder:
+            self._assembly.encoder.close()
+        for workers in (self._workers, self._picture_workers):
+            workers.shutdown(wait=False, cancel_futures=True)
 
-    def _prepare(
-        self, request: Request, sampling: Mapping[str, Any], name: str, selection: Selection | None
+    def _rules(self, selection: Selection | None) -> TextRules:
+        return selection.text if selection else self._assembly.text
+
+    def _read(
+        self, request: Request, selection: Selection | None, limit: int
+    ) -> tuple[Prompt, Pictures | None]:
+        rules, encoder = self._rules(selection), self._assembly.encoder
+        prompt = read_prompt(rules, request, self._assembly.settings, limit)
+        if not (prompt.pictures and encoder and rules.tokenizer.processor):
+            return prompt, None
+        return prompt, Pictures(prompt, rules.tokenizer.processor, selection, encoder)
+
+    def _process(self, pictures: Pictures, limit: int) -> list[int]:
+        with self._assembly.forward.decoder.kernels.spare_cores(1):
+            return pictures.process(limit)
+
+    def _check(
+        self,
+        request: Request,
+        sampling: Mapping[str, Any],
+        name: str,
+        selection: Selection | None,
+        prompt: list[int],
     ) -> Prepared:
-        config = self._assembly.config
-        text = selection.text if selection else self._assembly.text
+        config, text = self._assembly.config, self._rules(selection)
         vocab_size = selection.vocab_size if selection else config.vocab_size
         params = SamplingParams(**{**text.sampling_defaults, **sampling})
-        prompt = encode_prompt(text, request, config.context_length)
         owner = f" of adapter {shown(name)}" if name else ""
         _check_vocabulary("the prompt", prompt, vocab_size, owner)
         _check_vocabulary("logit_bias", params.logit_bias, vocab_size, owner)

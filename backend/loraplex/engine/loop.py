@@ -7,7 +7,6 @@ import queue
 import threading
 import time
 from collections.abc import Iterable
-from concurrent.futures import Future
 from dataclasses import dataclass, field, fields
 from types import TracebackType
 from typing import Any, NamedTuple, Self
@@ -16,7 +15,6 @@ from loraplex.adapters.selection import Selection
 from loraplex.adapters.store import Claim
 from loraplex.engine.assembly import assemble
 from loraplex.engine.intake import Intake, Prepared, read_sampling
-from loraplex.engine.prompts import encode_prompt
 from loraplex.engine.request import Output, Request, Update
 from loraplex.engine.residents import Residents, needs_of
 from loraplex.engine.sample import Sample
@@ -90,6 +88,8 @@ class Engine:
         self._next_deadline = math.inf
         self._most_adapters = 0
         parts.adapters.store.on_drop = lambda digest: self._inbox.put(_Dropped(digest))
+        if parts.encoder:
+            parts.encoder.engine_is_busy = lambda: bool(self._samples)
         try:
             for selection in parts.adapters.pin(settings.pin):
                 self._pin(selection)
@@ -165,18 +165,7 @@ class Engine:
         return [[outputs[i] for i in sorted(outputs)] for outputs in samples.values()]
 
     def tokenize(self, request: Request) -> list[int]:
-        """With an adapter, it waits for that to be read, since it may have its own tokenizer."""
-        text, library = self._parts.text, self._parts.adapters
-        if name := library.canonical(request.adapter):
-            claim, outcome = Claim(), Future[Selection | Exception]()
-            try:
-                library.fetch(name, claim, outcome.set_result)
-                if isinstance(selection := outcome.result(self._settings.timeout), Exception):
-                    raise selection
-            finally:
-                library.store.release(claim)
-            text = selection.text
-        return encode_prompt(text, request, max(100_000, 4 * self._parts.config.context_length))
+        return self._intake.tokenize(request)
 
     def adapters(self) -> list[dict[str, Any]]:
         return self._parts.adapters.describe(self._residents)
@@ -191,6 +180,7 @@ class Engine:
             "context_length": parts.config.context_length,
             "vocab_size": parts.config.vocab_size,
             "has_chat_template": parts.text.can_chat,
+            "takes_images": parts.encoder is not None,
             "device": str(kernels.device),
             "ranks": parts.forward.describe(),
             "dtype": str(kernels.dtype).removeprefix("torch."),
@@ -203,6 +193,8 @@ class Engine:
             "adapter_pages": adapter_pages,
             "host_cache_bytes": parts.adapters.store.num_bytes,
             "adapter_loads": parts.adapters.store.num_loads,
+            "image_cache_bytes": parts.encoder.cache.num_bytes if parts.encoder else 0,
+            "images_encoded": parts.encoder.num_encoded if parts.encoder else 0,
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting) + len(scheduler.held),
             "held": len(scheduler.held),
@@ -318,8 +310,7 @@ class Engine:
         self._accepted.discard(job.request)
         for sample in job.samples:
             self._retire(sample)
-        if job.adapter_name:
-            self._parts.adapters.store.release(job.claim)
+        self._intake.release(job.claim)
 
     def _retire(self, sample: Sample) -> None:
         if self._samples.pop(sample.sequence, None):

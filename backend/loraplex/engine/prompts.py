@@ -1,105 +1,130 @@
-"""Turns each form of prompt into token ids."""
+"""Turns each form of prompt into chunks, and chunks into token ids and pictures."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
 
+from loraplex.engine.chat import Labelled, chat_chunks, refuse_placeholder
+from loraplex.engine.chunks import TOKENS, Chunk
 from loraplex.engine.request import Request
 from loraplex.errors import InvalidArgumentError, shown
+from loraplex.images.picture import Picture
 from loraplex.models.tokenizer import TextRules, Tokenizer
-from loraplex.parsing import require_utf8
+from loraplex.settings import Settings
+
+log = logging.getLogger(__name__)
 
 # Long text is counted this many characters at a time. A cut adds a few tokens at most.
 _SLICE, _CUT_TOKENS = 32768, 32
+_MEDIA_TYPE = re.compile(r"\s*[\w.+-]+/[\w.+*-]+\s*(;.*)?", re.ASCII)
 
 
-def encode_prompt(rules: TextRules, request: Request, limit: int) -> list[int]:
-    """Text of far more than `limit` tokens is refused before most of it is read."""
-    if sum(form is not None for form in (request.text, request.input_ids, request.messages)) != 1:
-        raise InvalidArgumentError("give exactly one of text_input, input_ids and messages")
-    if request.tools is not None and request.messages is None:
-        raise InvalidArgumentError("tools go into the chat template, so they need messages")
-    tokenizer = rules.tokenizer
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]  # with a single placeholder for each picture
+    pictures: Sequence[Picture] = ()
+    placeholder_id: int | None = None
 
-    def encode(text: str, *, special: bool) -> list[int]:
-        _check_length(tokenizer, require_utf8(text, "the prompt"), limit)
-        return tokenizer.encode(text, special=special)
+    def expand(self, stand_ins: Sequence[list[int]]) -> list[int]:
+        """With each picture's placeholder replaced by the tokens that stand for it."""
+        each, own = iter(stand_ins), self.placeholder_id
+        return [new for old in self.token_ids for new in (next(each) if old == own else (old,))]
 
-    if request.input_ids is not None:
-        token_ids = [int(token) for token in request.input_ids]
-    elif request.text is not None:
-        token_ids = encode(request.text, special=True)
-    elif tokenizer.chat_template or not rules.turn_tokens:
-        # A template writes its own special tokens.
-        token_ids = encode(tokenizer.render(_read_chat(request), request.tools), special=False)
-    else:
-        token_ids = []
-        for opener, text in _turns(rules.turn_tokens, request):
-            if len(token_ids) > limit:
-                raise _too_long(limit)
-            token_ids += opener + ([] if text is None else encode(text, special=True))
-    if not token_ids or request.text == "":  # a lone BOS is no prompt either
+
+def read_prompt(rules: TextRules, request: Request, settings: Settings, limit: int) -> Prompt:
+    """Decodes no picture. Text of far more than `limit` tokens is refused before most is read."""
+    chunks, special = _to_chunks(rules, request)
+    tokenizer, processor = rules.tokenizer, rules.tokenizer.processor
+    images = [item for item in chunks if not item[0].is_text and item[0].media_type != TOKENS]
+    if len(images) > settings.max_images:
+        raise InvalidArgumentError(
+            f"the prompt has {len(images)} images, and the limit is {settings.max_images} "
+            "(max_images)"
+        )
+    pictures = [Picture(chunk.content(label), label, settings) for chunk, label in images]
+
+    token_ids: list[int] = []
+    has_content = bool(pictures)
+    for are_tokens, run in groupby(chunks, lambda item: item[0].media_type == TOKENS):
+        if are_tokens:
+            own = [int(token) for chunk, _ in run for token in chunk.data]
+            has_content |= bool(own)
+        else:
+            # As one text, so that tokens may span chunks, and special tokens are added once.
+            text = _join(tokenizer, list(run))
+            has_content |= bool(text)
+            _check_length(tokenizer, text, limit, len(token_ids))
+            own = tokenizer.encode(text, special=special)
+        token_ids += own
+    if not token_ids or not has_content:  # a lone BOS is no prompt either
         raise InvalidArgumentError("the prompt is empty")
-    return token_ids
+    if processor is not None and token_ids.count(processor.placeholder_id) != len(pictures):
+        raise InvalidArgumentError(
+            f"the prompt has the image placeholder {processor.placeholder} (token "
+            f"{processor.placeholder_id}) with no image. Send images as chunks, or in messages"
+        )
+    return Prompt(token_ids, pictures, processor.placeholder_id if processor else None)
 
 
-def _turns(tokens: Mapping[str, int], request: Request) -> Iterator[tuple[list[int], str | None]]:
-    """Baichuan's format. As in its publisher's code, a last assistant's turn is continued."""
-    messages = _read_chat(request)
-    if request.tools or any(message.get("tool_calls") for message in messages):
-        raise InvalidArgumentError("this model's chat format has no tools: set --chat-template")
-    for index, message in enumerate(messages):
-        role = message["role"]
-        if role not in tokens and (role != "system" or index):
-            raise InvalidArgumentError(
-                f"messages[{index}] has the role {shown(role)}. This model's chat format has "
-                "user and assistant, after at most one system message"
-            )
-        yield [tokens[role]] if role in tokens else [], message["content"]
-    if messages[-1]["role"] != "assistant":
-        yield [tokens["assistant"]], None
-
-
-def _check_length(tokenizer: Tokenizer, text: str, limit: int) -> None:
-    count = 0
-    for end in range(_SLICE, len(text), _SLICE):
-        count += len(tokenizer.encode(text[end - _SLICE : end], special=False)) - _CUT_TOKENS
-        if count > limit:
-            raise _too_long(limit)
-
-
-def _too_long(limit: int) -> InvalidArgumentError:
+def too_long(limit: int) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"the prompt is too long for the model's context: it has over {limit} tokens"
     )
 
 
-def _read_chat(request: Request) -> list[dict[str, Any]]:
-    messages, tools = request.messages, request.tools
-    if not _is_list_of_objects(messages) or not messages:
-        raise InvalidArgumentError("messages must be a list of one or more objects")
-    if tools is not None and not _is_list_of_objects(tools):
-        raise InvalidArgumentError("tools must be a list of objects")
-    return [_flatten(message, i) for i, message in enumerate(messages)]
+def _to_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], bool]:
+    forms = (request.text, request.input_ids, request.messages, request.chunks)
+    if sum(form is not None for form in forms) != 1:
+        raise InvalidArgumentError("give exactly one of text_input, input_ids, messages and chunks")
+    if request.messages is not None:
+        return chat_chunks(rules, request)
+    if request.tools is not None:
+        raise InvalidArgumentError("tools go into the chat template, so they need messages")
+    if request.input_ids is not None:
+        return [(Chunk(request.input_ids, TOKENS), "the prompt")], False
+    if request.text is not None:
+        return [(Chunk(request.text), "the prompt")], True
+    return _given_chunks(request.chunks or (), rules.tokenizer.processor is not None), True
 
 
-def _is_list_of_objects(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value)
+def _given_chunks(chunks: Sequence[Chunk], takes_images: bool) -> list[Labelled]:
+    kept = []
+    for index, chunk in enumerate(chunks):
+        label = f"chunks[{index}]"
+        if not isinstance(chunk, Chunk):
+            raise InvalidArgumentError(f"{label} must be a Chunk")
+        if not _MEDIA_TYPE.fullmatch(chunk.media_type) or chunk.media_type == TOKENS:
+            raise InvalidArgumentError(
+                f"{label} has the type {shown(chunk.media_type)}: give one such as text/plain or "
+                "image/png"
+            )
+        if chunk.is_text or takes_images:
+            kept.append((chunk, label))
+        else:  # so that one warm-up request suits every model
+            log.debug(
+                "skipping %s of type %s: the model is text-only", label, shown(chunk.media_type)
+            )
+    if not takes_images and len(kept) != 1:
+        raise InvalidArgumentError(
+            f"this model is text-only, so it takes exactly one text chunk, not {len(kept)}"
+        )
+    return kept
 
 
-def _flatten(message: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """Text templates take content as one string, and would print a list of parts as Python."""
-    content = message.get("content")
-    if not isinstance(message.get("role"), str):
-        raise InvalidArgumentError(f"messages[{index}] has no role")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if _is_list_of_objects(content) and content is not None:
-        for part in content:
-            if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise InvalidArgumentError(
-                    f"messages[{index}] has a part of type {shown(part.get('type'))} with no text"
-                )
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InvalidArgumentError(f"messages[{index}] needs content: a string or text parts")
-    return {**message, "content": content}
+def _join(tokenizer: Tokenizer, chunks: Sequence[Labelled]) -> str:
+    placeholder = tokenizer.processor.placeholder if tokenizer.processor else ""
+    return "".join(
+        refuse_placeholder(tokenizer, chunk.text(label), label) if chunk.is_text else placeholder
+        for chunk, label in chunks
+    )
+
+
+def _check_length(tokenizer: Tokenizer, text: str, limit: int, count: int) -> None:
+    """`count` tokens come before the text."""
+    for end in range(_SLICE, len(text), _SLICE):
+        if count <= limit:
+            count += len(tokenizer.encode(text[end - _SLICE : end], special=False)) - _CUT_TOKENS
+    if count > limit:
+        raise too_long(limit)

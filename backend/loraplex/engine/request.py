@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from loraplex.engine.chunks import Chunk
 from loraplex.errors import LoraplexError
 
 # One token's own entry and its likeliest alternatives, as in Triton's vLLM backend:
@@ -13,11 +14,12 @@ Alternatives = dict[int, dict[str, Any]]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Request:
-    """Give exactly one of `text`, `input_ids` and `messages`. The object is also its own handle."""
+    """Give exactly one of the first four. The object is also its own handle."""
 
     text: str | None = None
     input_ids: Sequence[int] | None = None
     messages: Sequence[Mapping[str, Any]] | None = None
+    chunks: Sequence[Chunk] | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     adapter: str | None = None  # None or empty for the base model
     sampling: Mapping[str, Any] = field(default_factory=dict)

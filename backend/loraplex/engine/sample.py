@@ -4,6 +4,7 @@ import secrets
 
 from loraplex.engine.detokenizer import Detokenizer, StopStrings
 from loraplex.engine.intake import Prepared
+from loraplex.engine.pictures import spans_within
 from loraplex.engine.request import Alternatives, Output
 from loraplex.engine.residents import Residents, needs_of
 from loraplex.kernels.batching import Run
@@ -44,12 +45,13 @@ class Sample:
         """One, or two if an activated LoRA begins inside the piece."""
         selection, active_from = self.prepared.selection, self.prepared.active_from
         turn = piece.end if active_from is None else min(max(active_from, piece.start), piece.end)
-        runs = []
+        runs, token_ids = [], self.sequence.token_ids
         for start, end, active in ((piece.start, turn, False), (turn, piece.end, True)):
             if start < end:
                 pages = piece.adapter_pages
                 adapter = residents.get(selection, pages, active=active) if selection else None
-                runs.append(Run(self.sequence.token_ids[start:end], start, piece.pages, adapter))
+                given = spans_within(self.prepared.given, start, end)
+                runs.append(Run(token_ids[start:end], start, piece.pages, adapter, given))
         self._runs = runs
         return [self._work(run) for run in runs]
 

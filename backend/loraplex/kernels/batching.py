@@ -29,6 +29,8 @@ class Run(NamedTuple, Generic[A]):
     start: int  # the position of the first
     pages: Sequence[int]
     adapter: A | None
+    # Embeddings that are given, not looked up: the index of the first token, and the rows.
+    given: Sequence[tuple[int, torch.Tensor]] = ()
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Batch(Generic[A]):
     attention: AttentionBatch
     lora: LoraBatch | None
     groups: Mapping[A, list[int]]  # the rows of each adapter
+    given: Sequence[tuple[int, torch.Tensor]]  # as in a run, by the step's rows
 
 
 def build_batch(
@@ -54,6 +57,7 @@ def build_batch(
     tiles: list[int] = []
     pages: list[int] = []
     groups: dict[A, list[int]] = {}
+    given: list[tuple[int, torch.Tensor]] = []
     for run in runs:
         row, length = len(token_ids), len(run.token_ids)
         for done in range(0, length, tile_tokens):
@@ -63,6 +67,7 @@ def build_batch(
         positions += span
         slots += [run.pages[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS for p in span]
         pages += run.pages
+        given += [(row + index, embeddings) for index, embeddings in run.given]
         if run.adapter is not None:
             groups.setdefault(run.adapter, []).extend(range(row, row + length))
 
@@ -90,7 +95,7 @@ def build_batch(
         sent["positions"], sent["slots"], sent["tiles"].view(-1, 4), sent["pages"], tile_tokens
     )
     lora = _lora_batch(groups, sent, chunk_rows) if groups else None
-    return Batch(sent["token_ids"], attention, lora, groups)
+    return Batch(sent["token_ids"], attention, lora, groups, given)
 
 
 def build_lora_batch(groups: Mapping[A, list[int]], kernels: Kernels) -> LoraBatch:

@@ -28,7 +28,7 @@ class Kernels(ABC):
         self.device = device
         self.dtype = dtype  # of activations and the KV cache
 
-    def spare_a_core(self) -> AbstractContextManager[None]:
+    def spare_cores(self, count: int) -> AbstractContextManager[None]:
         """For another thread to enter while it computes beside the engine."""
         return nullcontext()
 

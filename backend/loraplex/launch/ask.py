@@ -22,9 +22,16 @@ def generate(args: argparse.Namespace) -> None:
     if sampling.get("n") not in (None, 1):
         raise InvalidArgumentError("this command shows one sample, so n must be 1")
     with Client(args.url, args.name) as client:
+        # The server would pass over the chunks, and answer as if it had seen them.
+        if args.image and not client.info()["takes_images"]:
+            raise InvalidArgumentError(f"the model {args.name} takes no images")
         if args.system or (not args.raw and _has_template(client, args.adapter)):
             system = [{"role": "system", "content": args.system}] if args.system else []
-            prompt = [*system, {"role": "user", "content": prompt}]
+            images = [{"type": "image", "image": path} for path in args.image]
+            content = [*images, {"type": "text", "text": prompt}]
+            prompt = [*system, {"role": "user", "content": content}]
+        elif args.image:
+            prompt = [*args.image, prompt]
         with client.stream(prompt, args.adapter, **sampling) as stream:
             for piece in stream:
                 print(piece.text, end="", flush=True)

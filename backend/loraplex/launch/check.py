@@ -1,17 +1,20 @@
 """`loraplex check`: the server's verdict on an adapter, with no server."""
 
 import importlib.util
-from functools import cache
+import io
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from PIL import Image
 
 from loraplex.adapters.files import CONFIG_FILE, Stamp
 from loraplex.adapters.hub import download_adapter
 from loraplex.adapters.reader import Adapter, AdapterReader, refusal
 from loraplex.adapters.text import TextReader
-from loraplex.engine import Engine, Request
+from loraplex.engine import Chunk, Engine, Request
 from loraplex.errors import InvalidArgumentError, LoraplexError
 from loraplex.kernels.cpu.backend import CpuKernels
 from loraplex.models.checkpoint import Checkpoint
@@ -74,27 +77,38 @@ def _compare_with_peft(folder: Path, model: str, adapter: Adapter, vocab_size: i
         raise LoraplexError("--verify needs PEFT: run `pip install peft`")
     import peft
 
-    encode = adapter.text.tokenizer.encode
-    prompts = [[*encode(text, special=True), *adapter.invocation] for text in _PROMPTS]
+    tokenizer = adapter.text.tokenizer
+    prompts = [[*tokenizer.encode(text, special=True), *adapter.invocation] for text in _PROMPTS]
     neutral = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "stop": []}
-    sampling = {"max_tokens": _NEW_TOKENS, "logprobs": 0, **neutral}
+    ask = partial(
+        Request, adapter="it", sampling={"max_tokens": _NEW_TOKENS, "logprobs": 0, **neutral}
+    )
+    requests = [ask(input_ids=prompt) for prompt in prompts]
+    pixels: list[dict[str, Any]] = [{} for _ in prompts]
     with Engine(Settings(model, adapter=(f"it={folder}",)), "cpu") as engine:
-        answers = engine.generate(
-            Request(input_ids=p, adapter="it", sampling=sampling) for p in prompts
-        )
+        if tokenizer.processor is not None and adapter.tower is not None:
+            image, file = Image.radial_gradient("L").resize((256, 64)).convert("RGB"), io.BytesIO()
+            image.save(file, "PNG")
+            requests[-1] = ask(chunks=[Chunk(file.getvalue(), "image/png"), Chunk(_PROMPTS[-1])])
+            prompts[-1], pixels[-1] = (
+                engine.tokenize(requests[-1]),
+                tokenizer.processor(image).tensors,
+            )
+        answers = engine.generate(requests)
 
+    auto = "AutoModelForImageTextToText" if tokenizer.processor else "AutoModelForCausalLM"
     # Some versions skip Gemma 2's cap on the scores, unless the attention is eager.
-    base = transformers.AutoModelForCausalLM.from_pretrained(
+    base = getattr(transformers, auto).from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager"
     )
     if adapter.adaptation.vocab_size != vocab_size:
         base.resize_token_embeddings(adapter.adaptation.vocab_size, mean_resizing=False)
     judge = peft.PeftModel.from_pretrained(base, folder).eval()
     gaps = []
-    for prompt, (answer,) in zip(prompts, answers, strict=True):
+    for prompt, extra, (answer,) in zip(prompts, pixels, answers, strict=True):
         # Left to itself, PEFT would look for the invocation in the answer too.
         offset = len(adapter.invocation) + _NEW_TOKENS
-        extra = {"alora_offsets": [offset]} if adapter.invocation else {}
+        extra |= {"alora_offsets": [offset]} if adapter.invocation else {}
         logits = judge(input_ids=torch.tensor([prompt + answer.token_ids]), **extra).logits
         rows = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
         own = rows[range(_NEW_TOKENS), answer.token_ids]

@@ -74,6 +74,14 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("generate", ask.generate, "stream an answer from a running server")
     sub.add_argument("prompt", help="a user's message, or - to read it from standard input")
     sub.add_argument("-a", "--adapter", metavar="NAME", help="default: the base model")
+    sub.add_argument(
+        "--image",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="show it before the prompt. May be repeated",
+    )
     form = sub.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="a system message")
     form.add_argument("--raw", action="store_true", help="continue the text, with no chat template")

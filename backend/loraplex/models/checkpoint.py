@@ -7,11 +7,11 @@ import torch
 
 from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.layout import DTYPES
-from loraplex.models.config import PRODUCTS, ModelConfig, Module
+from loraplex.models.config import PRODUCTS, ModelConfig, Module, bare_name
 from loraplex.models.weight_files import WeightFiles
 
 # Old checkpoints carry these buffers, which transformers also works out afresh.
-_DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".position_ids")
 
 
 class Checkpoint:
@@ -20,7 +20,13 @@ class Checkpoint:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         self.config = config
         self._files = WeightFiles(folder)
+        self._stored = {bare_name(name): name for name in self._files.names}
+        # The tower reads its own, and only on the first rank.
+        tower = (
+            module.parameter(kind) for module in config.vision_modules for kind in module.shapes
+        )
         self._unread = {name for name in self._files.names if not name.endswith(_DERIVED)}
+        self._unread -= set(map(self._stored_name, tower))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -76,5 +82,4 @@ class Checkpoint:
             )
 
     def _stored_name(self, name: str) -> str:
-        bare = name.removeprefix(self.config.names.prefix)
-        return bare if name not in self._files.names and bare in self._files.names else name
+        return name if name in self._files.names else self._stored.get(bare_name(name), name)

@@ -1,15 +1,23 @@
 """What the decoder needs to know of a model, whatever its family."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.layout import MAX_GROUP_SIZE, MAX_HEAD_DIM, SILU, Activation, Attention
 
 # The decoder's four matrix products in a layer.
 PRODUCTS = ("qkv", "out", "gate_up", "down")
+# What PEFT, DDP and each version of transformers put in front of a module's name.
+_WRAPPERS = re.compile(r"^((base_model|model|module|language_model|text_model|transformer)\.)+")
+
+
+def bare_name(name: str) -> str:
+    """The same for every spelling of a module or a parameter."""
+    return _WRAPPERS.sub("", name).replace("vision_tower.vision_model.", "vision_tower.")
 
 
 @dataclass(frozen=True)
@@ -19,7 +27,7 @@ class Names:
     A product of several slices has one module for each, or one fused module for all.
     """
 
-    prefix: str  # of all but the head. Some checkpoints leave it out
+    prefix: str  # of all but the head
     layer: str
     in_layer: Mapping[str, tuple[str, ...]]
     embedding: str
@@ -46,6 +54,28 @@ class Module(NamedTuple):
     @property
     def is_norm(self) -> bool:
         return self.role.endswith("norm")
+
+
+class VisionModule(NamedTuple):
+    """A module of a vision tower or its connector, or a parameter that stands alone there."""
+
+    name: str
+    is_linear: bool
+    shapes: Mapping[str, tuple[int, ...]]  # of its "weight" and "bias", or of "" if it is alone
+    role: str = "vision"
+
+    def parameter(self, kind: str) -> str:
+        return f"{self.name}.{kind}" if kind else self.name
+
+
+AnyModule = Module | VisionModule
+
+
+@dataclass(frozen=True)
+class Vision:
+    config: dict[str, Any]  # transformers', of the whole model
+    text_module: str  # what that model calls its language model
+    modules: tuple[VisionModule, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +111,7 @@ class ModelConfig:
     logit_cap: float | None = None
     alibi: tuple[float, ...] = ()  # each head's slope
     normed_head: bool = False  # each row of the head counts as if it had length 1
+    vision: Vision | None = None
 
     def __post_init__(self) -> None:
         if self.head_dim > MAX_HEAD_DIM or self.head_dim % 2:
@@ -112,6 +143,10 @@ class ModelConfig:
     @property
     def head(self) -> Module:
         return self.modules[-1]
+
+    @property
+    def vision_modules(self) -> tuple[VisionModule, ...]:
+        return self.vision.modules if self.vision else ()
 
     def has_bias(self, module: Module) -> bool:
         return self.layer_norm if module.is_norm else module.role in self.biased

@@ -58,6 +58,8 @@ class Decoder:
             whole = x.new_zeros(len(x), config.hidden_size)
             whole[:, self._shard.hidden] = x
             x = self.group.sum(whole)
+        for row, embeddings in batch.given:
+            x[row : row + len(embeddings)] = embeddings
         return x
 
     def forward(

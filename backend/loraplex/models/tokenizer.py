@@ -1,5 +1,6 @@
 """Text to token ids and back, through transformers' tokenizer and chat template."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,8 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from loraplex.errors import InvalidArgumentError
+from loraplex.models.families import VISION_FAMILIES
+from loraplex.models.processor import Processor
 from loraplex.models.sampling_params import model_defaults
 from loraplex.parsing import read_object
 from loraplex.paths import ascii_alias, to_path
@@ -26,28 +29,45 @@ class Tokenizer:
         # With no files, transformers would build an empty tokenizer of the model's family.
         if not any((folder / name).exists() for name in VOCABULARY_FILES):
             raise InvalidArgumentError(f"{folder} has none of {', '.join(VOCABULARY_FILES)}")
+        raw = read_object(folder / "config.json")
+        self.processor: Processor | None = None  # for a vision-language model
         try:
             with ascii_alias(folder) as alias:
-                self._tokenizer = _loader(folder).from_pretrained(alias, trust_remote_code=False)
+                loader = _loader(folder, raw["model_type"])
+                self._tokenizer = loader.from_pretrained(alias, trust_remote_code=False)
+                if raw["model_type"] in VISION_FAMILIES:
+                    self.processor = Processor(alias, self._tokenizer, raw)
         except Exception as error:  # each tokenizer format fails in its own way
-            raise InvalidArgumentError(f"cannot load the tokenizer: {error}") from error
+            raise InvalidArgumentError(
+                f"cannot load the tokenizer or processor: {error}"
+            ) from error
         # The first call clears any saved truncation and padding, which no other thread may see.
         self._tokenizer.encode("")
         # Skips transformers' own checks, because decoding runs for every token.
         self._backend: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
-        self.chat_template: Any = self._tokenizer.chat_template
+        self.bos_token: str | None = self._tokenizer.bos_token
+        own = self.processor.chat_template if self.processor else None
+        self.set_template(own or self._tokenizer.chat_template)
 
     @cached_property
     def fingerprint(self) -> bytes:
         """Equal for tokenizers that behave alike, however their files were written."""
         special = (self._tokenizer.bos_token, self._tokenizer.eos_token, self.chat_template)
         rules = self._backend.to_str() if hasattr(self._backend, "to_str") else id(self)
-        return hashlib.sha256(repr((special, rules)).encode()).digest()
+        images = self.processor and self.processor.fingerprint
+        return hashlib.sha256(repr((special, rules, images)).encode()).digest()
 
     def set_template(self, template: Any) -> None:
         """Call it before the tokenizer is shared."""
         self.chat_template = self._tokenizer.chat_template = template
+        # One written for text alone would print a list of parts as Python, or fail on it.
+        self.template_reads_parts = False
+        if self.processor is not None:
+            with contextlib.suppress(InvalidArgumentError):
+                parts = [{"type": "image"}, {"type": "text", "text": "?"}]
+                text = self.render([{"role": "user", "content": parts}], None)
+                self.template_reads_parts = self.processor.placeholder in text
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
@@ -112,11 +132,10 @@ class TextRules:
         return frozenset(token for token in ids if token is not None and 0 <= token < vocab_size)
 
 
-def _loader(folder: Path) -> Any:
-    """Either file may name the family. config.json does for an adapter that has no settings."""
-    named = {"tokenizer_config.json": "tokenizer_class", "config.json": "model_type"}
-    names = (read_object(folder / f).get(key) for f, key in named.items() if (folder / f).exists())
-    if str(next(filter(None, names), "")).lower() not in ("baichuan", "baichuantokenizer"):
+def _loader(folder: Path, model_type: str) -> Any:
+    path = folder / "tokenizer_config.json"
+    name = (read_object(path) if path.exists() else {}).get("tokenizer_class") or model_type
+    if str(name).lower() not in ("baichuan", "baichuantokenizer"):
         return AutoTokenizer
     from loraplex.models.piece_tokenizer import PieceTokenizer  # which brings sentencepiece
 

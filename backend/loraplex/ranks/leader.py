@@ -55,7 +55,7 @@ class Leader(Forward):
                 faults.append(error)
 
         keys = [None if run.adapter is None else self._keys[run.adapter] for run in runs]
-        self._unsent.append(Step([run[:-1] for run in runs], keys, groups))
+        self._unsent.append(Step([run._replace(adapter=None) for run in runs], keys, groups))
         with self._workers.in_step():
             self._flush()
             super().run(runs, groups, use_or_note)

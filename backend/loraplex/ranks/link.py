@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from loraplex.kernels.memory import reserve
-from loraplex.models.forward import Groups
+from loraplex.models.forward import Groups, Runs
 from loraplex.ranks.loading import RankPlan
 
 _HEADER = struct.Struct("Q")
@@ -43,7 +43,7 @@ class Forget(NamedTuple):
 
 
 class Step(NamedTuple):
-    runs: list[Any]  # each one's fields but its adapter
+    runs: Runs  # without their adapters
     adapters: list[int | None]
     groups: Groups
 

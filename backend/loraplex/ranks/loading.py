@@ -30,6 +30,10 @@ class RankPlan:
         return self.devices[self.shard.rank]
 
     @property
+    def rounding(self) -> torch.dtype | None:
+        return None if self.settings.dtype == "auto" else getattr(torch, self.settings.dtype)
+
+    @property
     def threads(self) -> int:
         return resources.count_threads(self.settings, self.sharers * len(self.devices))
 
@@ -40,15 +44,14 @@ def load_rank(plan: RankPlan, checkpoint: Checkpoint, group: Group) -> tuple[Dec
     resources.use_threads(plan.threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    rounding = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     kernels = resources.choose_kernels(
-        settings.kernels, device, rounding or checkpoint.dtype, plan.threads
+        settings.kernels, device, plan.rounding or checkpoint.dtype, plan.threads
     )
     log.info("compiling and checking the %s kernels", kernels.name)
     check_kernels(
         kernels, config.num_heads, config.num_kv_heads, config.head_dim, alibi=bool(config.alibi)
     )
-    weights = load_weights(checkpoint, plan.shard, kernels, rounding)
+    weights = load_weights(checkpoint, plan.shard, kernels, plan.rounding)
     size = resources.pool_bytes(settings, device, plan.sharers * plan.devices.count(device))
     pool = _make_pool(plan.shard.page(kernels.dtype), size, device)
     resources.return_freed_memory()

@@ -95,6 +95,10 @@ def host_cache_bytes(settings: Settings, device: torch.device) -> int:
     return settings.host_cache or max(_GIB, roomy)
 
 
+def image_cache_bytes(settings: Settings, device: torch.device) -> int:
+    return settings.image_cache or (_GIB // 4 if device.type == "cpu" else 2 * _GIB)
+
+
 def return_freed_memory() -> None:
     """Loading and compiling leave holes in the heap, which glibc would keep."""
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from loraplex.errors import LoraplexError, as_loraplex_error
-from loraplex.kernels.batching import Run
 from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.forward import Forward
 from loraplex.ranks.collectives import Collectives
@@ -64,8 +63,8 @@ def _follow(forward: Forward, steps: Link, held: dict[int, Any]) -> None:
 
 def _run(forward: Forward, step: Step, held: dict[int, Any]) -> None:
     runs = [
-        Run(token_ids, start, pages, None if key is None else held[key])
-        for (token_ids, start, pages), key in zip(step.runs, step.adapters, strict=True)
+        run if key is None else run._replace(adapter=held[key])
+        for run, key in zip(step.runs, step.adapters, strict=True)
     ]
     forward.run(runs, step.groups, _ignore)
 

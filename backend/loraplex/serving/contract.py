@@ -13,6 +13,8 @@ INPUTS = (
     Tensor("text_input", "STRING", 1),
     Tensor("input_ids", "INT32", -1),
     Tensor("messages", "STRING", 1),
+    Tensor("chunks", "STRING", -1),
+    Tensor("chunk_types", "STRING", -1),
     Tensor("control", "STRING", 1),
     Tensor("adapter_id", "STRING", 1),
     Tensor("tools", "STRING", 1),

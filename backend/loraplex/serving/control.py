@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from loraplex.engine import Engine, Request
+from loraplex.engine.chunks import pair_chunks
 from loraplex.errors import InvalidArgumentError, shown
 
-_KEYS = {"adapters": (), "info": (), "tokenize": ("text", "messages", "tools", "adapter_id")}
+_PROMPTS = ("text", "messages", "chunks")
+_KEYS = {"adapters": (), "info": (), "tokenize": (*_PROMPTS, "chunk_types", "tools", "adapter_id")}
 
 
 def answer_control(engine: Engine, instance: str, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,11 +23,14 @@ def answer_control(engine: Engine, instance: str, fields: Mapping[str, Any]) -> 
         return {"adapters": engine.adapters()}
     if op == "info":
         return {"instance": instance, **engine.info()}
-    if not isinstance(arguments.get("text", ""), str) or not arguments.keys() & {
-        "text",
-        "messages",
-    }:
-        raise InvalidArgumentError("control's op 'tokenize' needs text, as a string, or messages")
+    if not isinstance(arguments.get("text", ""), str) or arguments.keys().isdisjoint(_PROMPTS):
+        raise InvalidArgumentError(
+            "control's op 'tokenize' needs text, as a string, or messages, or chunks"
+        )
+    if arguments.keys() & {"chunks", "chunk_types"}:
+        arguments["chunks"] = pair_chunks(
+            arguments.get("chunks"), arguments.pop("chunk_types", None)
+        )
     adapter = arguments.pop("adapter_id", None)
     if not isinstance(adapter, str | None):
         raise InvalidArgumentError(f"adapter_id must be a string, not {shown(adapter)}")

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from loraplex.engine import Request
+from loraplex.engine.chunks import pair_chunks
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.parsing import parse_json, parse_object
 
-_PROMPTS = ("text_input", "input_ids", "messages")
+_PROMPTS = ("text_input", "input_ids", "messages", "chunks")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,8 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
             raise InvalidArgumentError(
                 f"{name} holds a batch of {len(tensor)}: send each prompt as its own request"
             )
+    if ("chunks" in tensors) != ("chunk_types" in tensors):
+        raise InvalidArgumentError("chunks and chunk_types go together: give both")
     given = [name for name in (*_PROMPTS, "control") if name in tensors]
     if len(given) != 1:
         raise InvalidArgumentError(
@@ -46,10 +49,12 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
     if (control := text("control")) is not None:
         return Control(parse_object(control, "control"))
     messages, tools = text("messages"), text("tools")
+    lists = [tensors[name][0].tolist() for name in ("chunks", "chunk_types") if name in tensors]
     return Request(
         text=text("text_input"),
         input_ids=tensors["input_ids"][0].tolist() if "input_ids" in tensors else None,
         messages=None if messages is None else parse_json(messages, "messages") or [],
+        chunks=pair_chunks(*lists) if lists else None,
         tools=parse_json(tools, "tools") if tools else None,
         adapter=text("adapter_id"),
         sampling=_merge_sampling(text("sampling_parameters"), parameters),

@@ -36,13 +36,13 @@ class CpuKernels(Kernels):
         self._arena = Arena()
 
     @contextmanager
-    def spare_a_core(self) -> Iterator[None]:
+    def spare_cores(self, count: int) -> Iterator[None]:
         # Every kernel ends on a barrier, so one thread without a core would hold up all the rest.
-        self._spare(1)
+        self._spare(count)
         try:
             yield
         finally:
-            self._spare(-1)
+            self._spare(-count)
 
     def _spare(self, change: int) -> None:
         with self._lock:

@@ -1,0 +1,115 @@
+"""Turns chat messages into chunks."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from loraplex.engine.chunks import TOKENS, Chunk
+from loraplex.engine.request import Request
+from loraplex.errors import InvalidArgumentError, shown
+from loraplex.models.tokenizer import TextRules, Tokenizer
+
+Labelled = tuple[Chunk, str]  # with where in the request it came from
+_IMAGE_TYPES = ("image_url", "image")
+
+
+def chat_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], bool]:
+    """The chunks, and whether their text gets the tokenizer's own special tokens."""
+    messages, tools, tokenizer = request.messages, request.tools, rules.tokenizer
+    if not _is_list_of_objects(messages) or not messages:
+        raise InvalidArgumentError("messages must be a list of one or more objects")
+    if tools is not None and not _is_list_of_objects(tools):
+        raise InvalidArgumentError("tools must be a list of objects")
+    images: list[Labelled] = []
+    chat = [_read_message(m, f"messages[{i}]", tokenizer, images) for i, m in enumerate(messages)]
+    if rules.turn_tokens and not tokenizer.chat_template:
+        return [(chunk, "the prompt") for chunk in _turns(rules.turn_tokens, chat, tools)], True
+
+    text = tokenizer.render(chat, tools)
+    if tokenizer.processor is None:
+        return [(Chunk(text), "the prompt")], False  # a template writes its own special tokens
+    first, *rest = text.split(tokenizer.processor.placeholder)
+    if len(rest) != len(images):
+        raise InvalidArgumentError(
+            f"the messages have {len(images)} images, and the chat template wrote {len(rest)} of "
+            f"{tokenizer.processor.placeholder}. It may show images only in a user's message"
+        )
+    chunks = [(Chunk(first), "the prompt")]
+    for image, after in zip(images, rest, strict=True):
+        chunks += [image, (Chunk(after), "the prompt")]
+    # transformers' rule for processors, since LLaVA's templates leave BOS to the tokenizer.
+    return chunks, not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+
+
+def refuse_placeholder(tokenizer: Tokenizer, text: str, label: str) -> str:
+    if tokenizer.processor is not None and tokenizer.processor.placeholder in text:
+        raise InvalidArgumentError(
+            f"{label} has the image placeholder {tokenizer.processor.placeholder} in its text. "
+            "Leave it out: each image chunk or image part gets its own"
+        )
+    return text
+
+
+def _turns(tokens: Mapping[str, int], chat: list[dict[str, Any]], tools: Any) -> Iterator[Chunk]:
+    """Baichuan's format. As in its publisher's code, a last assistant's turn is continued."""
+    if tools or any(message.get("tool_calls") for message in chat):
+        raise InvalidArgumentError("this model's chat format has no tools: set --chat-template")
+    for index, message in enumerate(chat):
+        role = message["role"]
+        if role in tokens:
+            yield Chunk([tokens[role]], TOKENS)
+        elif role != "system" or index:
+            raise InvalidArgumentError(
+                f"messages[{index}] has the role {shown(role)}. This model's chat format has "
+                "user and assistant, after at most one system message"
+            )
+        yield Chunk(message["content"])
+    if chat[-1]["role"] != "assistant":
+        yield Chunk([tokens["assistant"]], TOKENS)
+
+
+def _read_message(
+    message: Mapping[str, Any], label: str, tokenizer: Tokenizer, images: list[Labelled]
+) -> dict[str, Any]:
+    """With its content in the form that the template reads. Adds its images to `images`."""
+    content = message.get("content")
+    if not isinstance(message.get("role"), str):
+        raise InvalidArgumentError(f"{label} has no role")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, str):
+        content = [{"type": "text", "text": content}]
+    if content is None or not _is_list_of_objects(content):
+        raise InvalidArgumentError(f"{label} needs content: a string or a list of parts")
+    parts, texts = [], []
+    for index, part in enumerate(content):
+        if part.get("type") in _IMAGE_TYPES and tokenizer.processor is not None:
+            where = f"{label}.content[{index}]"
+            images.append((_read_image(part, where), where))
+            parts.append({"type": "image"})
+            texts.append(tokenizer.processor.placeholder)
+        elif part.get("type") == "text" and isinstance(part.get("text"), str):
+            texts.append(refuse_placeholder(tokenizer, part["text"], label))
+            parts.append({"type": "text", "text": part["text"]})
+        else:
+            hint = ": this model takes no images" if part.get("type") in _IMAGE_TYPES else ""
+            raise InvalidArgumentError(
+                f"{label} has a part of type {shown(part.get('type'))} with no text{hint}"
+            )
+    return {**message, "content": parts if tokenizer.template_reads_parts else "\n".join(texts)}
+
+
+def _read_image(part: Mapping[str, Any], label: str) -> Chunk:
+    """OpenAI's spelling, or transformers'."""
+    url = part.get("image_url") or part.get("url") or part.get("image")
+    url = url.get("url") if isinstance(url, Mapping) else url
+    kind, comma, data = url.partition(",") if isinstance(url, str) else ("", "", "")
+    if not comma or not kind.lower().startswith("data:") or not kind.lower().endswith(";base64"):
+        raise InvalidArgumentError(
+            f"{label} needs a data URL, as data:image/png;base64,... The server fetches no URL "
+            "and opens no path"
+        )
+    return Chunk(data, "image/*;base64")
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value)

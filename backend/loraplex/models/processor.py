@@ -1,0 +1,54 @@
+"""transformers' processor for a vision-language model: a picture to pixels and placeholders."""
+
+import inspect
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from PIL import Image
+
+from loraplex.errors import InvalidArgumentError
+from loraplex.models.families import family_of
+
+_TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+class Pixels(NamedTuple):
+    token_ids: list[int]  # that stand for the picture
+    num_placeholders: int  # among those
+    tensors: dict[str, torch.Tensor]  # for the tower
+
+
+class Processor:
+    """Safe to call from any thread."""
+
+    def __init__(self, folder: Path, tokenizer: Any, raw: dict[str, Any]) -> None:
+        """`raw` is config.json. It may add the model's special tokens to the tokenizer."""
+        config, family = transformers.AutoConfig.for_model(**raw), family_of(raw)
+        kind = getattr(transformers, family.PROCESSORS[raw["model_type"]])
+        saved, _ = kind.get_processor_dict(folder)
+        self.chat_template = saved.get("chat_template")
+        known = inspect.signature(kind).parameters.keys() - {"image_processor", "chat_template"}
+        options = {key: value for key, value in saved.items() if key in known and value is not None}
+        options = family.processor_defaults(config) | options
+        # Pillow's, even beside torchvision, whose resizing differs a little.
+        images = transformers.AutoImageProcessor.from_pretrained(
+            folder, backend="pil", trust_remote_code=False
+        )
+        self._processor = kind(images, tokenizer, **options)
+        self.placeholder: str = self._processor.image_token
+        self.placeholder_id: int = config.image_token_id
+        if tokenizer.encode(self.placeholder, add_special_tokens=False) != [self.placeholder_id]:
+            raise InvalidArgumentError(
+                f"it does not read {self.placeholder} as the model's token {self.placeholder_id}"
+            )
+        self.fingerprint = repr((sorted(options.items()), images.to_json_string()))
+
+    def __call__(self, image: Image.Image) -> Pixels:
+        outputs = self._processor(
+            text=[self.placeholder], images=[[image]], add_special_tokens=False, return_tensors="pt"
+        )
+        token_ids = outputs["input_ids"][0].tolist()
+        tensors = {name: value for name, value in outputs.items() if name not in _TEXT_OUTPUTS}
+        return Pixels(token_ids, token_ids.count(self.placeholder_id), tensors)

@@ -8,6 +8,7 @@ describe     which turns transformers' config into ours
 A vision-language family has one of those as its language model, and instead of the last three:
 
 TEXT_MODULE         what its model in transformers calls the language model
+TOWERS              the `model_type`s that its vision tower may have, if there is a choice
 PROCESSORS          transformers' processor class, by `model_type`
 processor_defaults  that class's arguments, where the checkpoint's files lack them
 """
@@ -43,7 +44,6 @@ VISION_FAMILIES = {
     "llava": "llava",
     "llava_next": "llava",
 }
-_TOWERS = ("clip_vision_model", "siglip_vision_model", "idefics3_vision", "smolvlm_vision")
 _LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
@@ -83,16 +83,16 @@ def read_config(folder: Path, settings: Settings | None = None) -> "ModelConfig"
     except Exception as error:  # transformers' validators raise many kinds
         raise InvalidArgumentError(f"transformers rejects the model's config: {error}") from error
     if raw["model_type"] in VISION_FAMILIES:
-        return _describe_with_vision(config, raw.get("text_config") or {}, family.TEXT_MODULE)
+        return _describe_with_vision(config, raw.get("text_config") or {}, family)
     return family.describe(config)
 
 
-def _describe_with_vision(config: Any, raw: Mapping[str, Any], text_module: str) -> "ModelConfig":
+def _describe_with_vision(config: Any, raw: Mapping[str, Any], whole: Any) -> "ModelConfig":
     from loraplex.models.tower import describe_vision
 
     kinds = {"vision tower": config.vision_config, "language model": config.text_config}
-    for (part, own), known in zip(kinds.items(), (_TOWERS, _LANGUAGE_MODELS), strict=True):
-        if own.model_type not in known:
+    for (part, own), known in zip(kinds.items(), (whole.TOWERS, _LANGUAGE_MODELS), strict=True):
+        if known and own.model_type not in known:
             raise InvalidArgumentError(
                 f"the model's {part} is a {own.model_type}, and may be only {', '.join(known)}"
             )
@@ -102,9 +102,9 @@ def _describe_with_vision(config: Any, raw: Mapping[str, Any], text_module: str)
     return replace(
         text,
         family=config.model_type,
-        names=replace(text.names, prefix=f"model.{text_module}."),
+        names=replace(text.names, prefix=f"model.{whole.TEXT_MODULE}."),
         tied_head=config.tie_word_embeddings,
-        vision=describe_vision(config, text_module),
+        vision=describe_vision(config, whole.TEXT_MODULE),
     )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 CLASSES = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
 TEXT_MODULE = "text_model"
+TOWERS = ()
 # SmolVLM's own writes the same prompts, but needs torchvision for its videos.
 PROCESSORS = {"idefics3": "Idefics3Processor", "smolvlm": "Idefics3Processor"}
 

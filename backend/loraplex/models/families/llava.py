@@ -4,6 +4,7 @@ from typing import Any
 
 CLASSES = ("LlavaForConditionalGeneration", "LlavaNextForConditionalGeneration")
 TEXT_MODULE = "language_model"
+TOWERS = ("clip_vision_model", "siglip_vision_model")
 PROCESSORS = {"llava": "LlavaProcessor", "llava_next": "LlavaNextProcessor"}
 
 

@@ -1,11 +1,11 @@
 """Vision-language models equal transformers and PEFT, beside text and other adapters."""
 
+import copy
 import shutil
 import threading
 import time
 
 import pytest
-import transformers
 
 from loraplex import InvalidArgumentError, Request
 from loraplex.models.tower import Tower
@@ -173,7 +173,7 @@ def test_a_template_for_text_gets_the_placeholder_inline(tiny, tmp_path):
 
 
 def test_an_adapters_own_processor(tiny, engine):
-    own = transformers.AutoProcessor.from_pretrained(tiny.model, backend="pil")
+    own = copy.deepcopy(tiny.processor)
     for name, splits in (("copied", True), ("unsplit", False)):
         own.image_processor.do_image_splitting = splits
         own.save_pretrained(shutil.copytree(tiny.adapters / "text", tiny.adapters / name))
@@ -262,7 +262,7 @@ def test_encoding_does_not_run_far_ahead_of_the_engine(tiny):
 def test_half_precision_stays_close(vision_zoo, dtype):
     tiny = vision_zoo("llava")
     with make_engine(tiny, dtype=dtype) as engine:
-        ((answer,),) = engine.generate([show([A, "fox"], "all")])
+        ((answer,),) = engine.generate([show([A, "fox"], "all", 40)])
     inputs = tiny.judge.inputs([A, "fox"])
     prompt, pixels = inputs["input_ids"][0].tolist(), inputs["pixel_values"]
     exact, _ = tiny.judge.score("all", prompt, answer.token_ids, pixel_values=pixels)

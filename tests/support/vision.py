@@ -14,6 +14,7 @@ import transformers
 from PIL import Image
 
 from loraplex import Chunk, Request
+from loraplex.models.processor import image_processor_class
 from tests.support.engines import GREEDY
 from tests.support.judge import Judge
 from tests.support.tiny import END_OF_TURN, SIZES, Tiny, randomise, save_tokenizer
@@ -147,7 +148,7 @@ def save_vision_model(root, family):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["<image>", "<global-img>"], special_tokens=True)
     processor = getattr(transformers, kind)(
-        getattr(transformers, images)(**image_options),
+        image_processor_class(images)(**image_options),
         tokenizer,
         chat_template=TEMPLATE,
         **processor_options,

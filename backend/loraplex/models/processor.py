@@ -1,16 +1,27 @@
 """transformers' processor for a vision-language model: a picture to pixels and placeholders."""
 
+import importlib
 import inspect
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from PIL import Image
+from transformers.image_processing_base import ImageProcessingMixin
 
 from loraplex.errors import InvalidArgumentError
 from loraplex.models.families import family_of
 
+_IMAGE_PROCESSORS = {
+    "CLIP": "clip",
+    "Idefics3": "idefics3",
+    "Llava": "llava",
+    "LlavaNext": "llava_next",
+    "Siglip": "siglip",
+    "SmolVLM": "smolvlm",
+}
 _TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -32,10 +43,9 @@ class Processor:
         known = inspect.signature(kind).parameters.keys() - {"image_processor", "chat_template"}
         options = {key: value for key, value in saved.items() if key in known and value is not None}
         options = family.processor_defaults(config) | options
-        # Pillow's, even beside torchvision, whose resizing differs a little.
-        images = transformers.AutoImageProcessor.from_pretrained(
-            folder, backend="pil", trust_remote_code=False
-        )
+        settings, _ = ImageProcessingMixin.get_image_processor_dict(folder)
+        name = settings.get("image_processor_type") or settings.get("feature_extractor_type")
+        images = image_processor_class(str(name)).from_pretrained(folder)
         self._processor = kind(images, tokenizer, **options)
         self.placeholder: str = self._processor.image_token
         self.placeholder_id: int = config.image_token_id
@@ -52,3 +62,15 @@ class Processor:
         token_ids = outputs["input_ids"][0].tolist()
         tensors = {name: value for name, value in outputs.items() if name not in _TEXT_OUTPUTS}
         return Pixels(token_ids, token_ids.count(self.placeholder_id), tensors)
+
+
+def image_processor_class(name: str) -> Any:
+    """Pillow's, even beside torchvision, whose resizing differs a little.
+
+    From its own module: in some versions, transformers' other ways to it ask for torchvision.
+    """
+    stem = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", name)
+    if (home := _IMAGE_PROCESSORS.get(stem)) is None:
+        raise InvalidArgumentError(f"its image processor {name} is not implemented")
+    module = importlib.import_module(f"transformers.models.{home}.image_processing_pil_{home}")
+    return getattr(module, f"{stem}ImageProcessorPil")

@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	&& echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: setup demo lint test bench bench-adapters bench-admission bench-memory
+.PHONY: setup demo lint test bench bench-adapters bench-admission bench-memory bench-images
 .PHONY: perf-analyzer install-check gpu-check
 
 setup: .venv/installed
@@ -38,6 +38,9 @@ bench-admission: setup
 
 bench-memory: setup
 	$(BIN)/python -m benchmarks.memory
+
+bench-images: setup
+	$(BIN)/python -m benchmarks.images
 
 perf-analyzer: setup
 	$(BIN)/python -m benchmarks.perf_analyzer

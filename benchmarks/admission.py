@@ -23,10 +23,12 @@ CHOICES = (
     "--steps-between-polls 8",
     "--steps-between-polls 32",
     "--prefill-share 0.05",
-    "--max-running 2",
+    "--max-running 4",
     "--queue-delay-ms 500",
 )
-COLUMNS = ("first token, median", "first token, p95", "gap, median", "gap, p95", "gap, p99.5")
+COLUMNS = ("first token, median", "first token, p95", "gap, median", "gap, p99", "stalls a request")
+# A gap of this many times the median is a stall.
+STALL = 2.5
 
 
 async def ask(client: AsyncClient, index: int, delay: float = 0) -> list[float]:
@@ -53,17 +55,19 @@ async def run_traffic(url: str, arrivals: list[float]) -> dict[str, float]:
         streams = await asyncio.gather(*(ask(client, *arrival) for arrival in enumerate(arrivals)))
     firsts = [times[1] - times[0] for times in streams]
     gaps = [later - earlier for times in streams for earlier, later in pairwise(times[1:])]
-    seconds = [*np.percentile(firsts, [50, 95]), *np.percentile(gaps, [50, 95, 99.5])]
-    return {name: 1000 * value for name, value in zip(COLUMNS, seconds, strict=True)}
+    seconds = [*np.percentile(firsts, [50, 95]), *np.percentile(gaps, [50, 99])]
+    stalls = np.count_nonzero(np.array(gaps) > STALL * np.median(gaps)) / len(streams)
+    return dict(zip(COLUMNS, [*(1000 * value for value in seconds), stalls], strict=True))
 
 
 def plot(rows: dict[str, dict[str, float]], path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
-    for axes, column in zip(figure.subplots(1, 2), COLUMNS[3:], strict=True):
+    labels = ("gap between tokens, p99 (ms)", "stalls in a request's stream")
+    for axes, column, label in zip(figure.subplots(1, 2), COLUMNS[3:], labels, strict=True):
         for (name, row), marker in zip(rows.items(), "*os^DvP", strict=True):
             axes.plot(row[COLUMNS[0]], row[column], marker, markersize=9, label=name)
         axes.set(xscale="log", xlabel="time to first token, median (ms)")
-        axes.set(ylim=0, ylabel=f"{column.replace('gap', 'gap between tokens')} (ms)")
+        axes.set(ylim=0, ylabel=label)
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper", frameon=False)
     figure.savefig(path, dpi=90)
@@ -71,9 +75,9 @@ def plot(rows: dict[str, dict[str, float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=48, help="for each choice of flags")
+    parser.add_argument("--requests", type=int, default=64, help="for each choice of flags")
     parser.add_argument(
-        "--load", type=float, default=0.5, help="as a part of the full batch's rate"
+        "--load", type=float, default=0.7, help="as a part of the full batch's rate"
     )
     parser.add_argument("--plot", type=Path, default=Path("docs/admission.png"))
     parser.add_argument("--json", type=Path, help="also write the figures here")
@@ -95,7 +99,7 @@ def main() -> None:
 
     print(f"\n{rate:.2f} requests/s, in ms\n{'':26}" + "".join(f"{name:>21}" for name in COLUMNS))
     for name, row in rows.items():
-        print(f"{name:26}" + "".join(f"{value:21.0f}" for value in row.values()))
+        print(f"{name:26}" + "".join(f"{value:21.1f}" for value in row.values()))
     plot(rows, args.plot)
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))

@@ -226,13 +226,25 @@ class Settings:
             path = home / to_path(text).expanduser()
             return str(path) if always or path.is_dir() else text
 
-        pairs = (alias.split("=", 1) for alias in self.adapter)
+        root = self.adapters and anchor(self.adapters, always=True)
+        pairs = [alias.partition("=")[::2] for alias in self.adapter]
+
+        def anchor_target(text: str) -> str:
+            """A folder beside `home` may be called what an adapter is, and then the name wins."""
+            is_path = text.startswith(("/", ".", "~"))
+            is_name = (
+                not text
+                or text in dict(pairs)
+                or (root and (to_path(root) / to_path(text)).is_dir())
+            )
+            return text if is_name and not is_path else anchor(text)
+
         return replace(
             self,
             model=anchor(self.model),
-            adapters=self.adapters and anchor(self.adapters, always=True),
+            adapters=root,
             chat_template=self.chat_template and anchor(self.chat_template, always=True),
-            adapter=tuple(f"{name}={target and anchor(target)}" for name, target in pairs),
+            adapter=tuple(f"{name}={anchor_target(target)}" for name, target in pairs),
         )
 
     @classmethod

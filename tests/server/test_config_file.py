@@ -36,6 +36,14 @@ def test_paths_start_at_the_file_and_the_nearest_value_wins(tmp_path, encoding, 
     assert server == {"grpc_port": 1}
 
 
+def test_an_adapters_name_wins_over_a_folder_beside_the_file(tmp_path):
+    for folder in ("adapters/1", "1", "x"):
+        (tmp_path / folder).mkdir(parents=True)
+    aliases = 'aliases = { x = "1", y = "x", z = "./1" }'
+    (model,), _ = read(tmp_path, f'[models.a]\nmodel = "m"\nadapters = "adapters"\n{aliases}')
+    assert model.settings.adapter == ("x=1", "y=x", f"z={tmp_path}/1")
+
+
 def test_models_on_one_device_share_it_by_default(tmp_path):
     devices = ["cuda:0", "cuda:0,1", "cuda:2", "cpu", "cpu"]
     text = "".join(f'[models.m{i}]\nmodel = "m"\ndevice = "{d}"\n' for i, d in enumerate(devices))

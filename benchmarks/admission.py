@@ -66,7 +66,7 @@ def plot(rows: dict[str, dict[str, float]], path: Path) -> None:
     for axes, column, label in zip(figure.subplots(1, 2), COLUMNS[3:], labels, strict=True):
         for (name, row), marker in zip(rows.items(), "*os^DvP", strict=True):
             axes.plot(row[COLUMNS[0]], row[column], marker, markersize=9, label=name)
-        axes.set(xscale="log", xlabel="time to first token, median (ms)")
+        axes.set(xlim=0, xlabel="time to first token, median (ms)")
         axes.set(ylim=0, ylabel=label)
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper", frameon=False)

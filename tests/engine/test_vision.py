@@ -1,11 +1,13 @@
 """Vision-language models equal transformers and PEFT, beside text and other adapters."""
 
 import copy
+import json
 import shutil
 import threading
 import time
 
 import pytest
+import transformers
 
 from loraplex import InvalidArgumentError, Request
 from loraplex.models.tower import Tower
@@ -182,6 +184,27 @@ def test_an_adapters_own_processor(tiny, engine):
     assert engine.info()["images_encoded"] == before + 1
     ((answer,),) = engine.generate([show([image], "unsplit")])
     VisionJudge(tiny.model, tiny.adapters, own).check_parts("unsplit", [image], answer)
+
+
+def test_what_trainers_leave_in_an_adapters_tokenizer(tiny, tmp_path):
+    own = TinyVision(*(shutil.copytree(x, tmp_path / x.name) for x in (tiny.model, tiny.adapters)))
+    # The processor has its template in the old file, and the tokenizer has another.
+    (own.model / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    (own.model / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    transformers.AutoTokenizer.from_pretrained(own.model).save_pretrained(own.adapters / "all")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(own.model)
+    tokenizer.add_tokens(["<row_1_col_1>"], special_tokens=True)
+    tokenizer("fox", truncation=True, max_length=10)
+    tokenizer.save_pretrained(own.adapters / "text")
+
+    chat = [{"role": "user", "content": [{"type": "text", "text": "fox"}, image_part(A)]}]
+    with make_engine(own) as engine:
+        base, saved = (engine.tokenize(Request(messages=chat, adapter=a)) for a in (None, "all"))
+        assert saved == base
+        cold = engine.tokenize(show([A], "text"))
+        ((cached,),) = engine.generate([show([A])])
+        assert engine.tokenize(show([A], "text")) == cold
+        assert 10 < len(cold) < cached.num_input_tokens
 
 
 def test_the_cache_goes_by_content_and_adapter_and_is_bounded(tiny, tmp_path):

@@ -121,14 +121,14 @@ def test_the_generate_command(seer, server, tmp_path, capsys):
 
 
 def test_smolvlm(tmp_path):
-    """With its pictures scaled to 768 pixels rather than 2,048, for 3 crops rather than 13."""
+    """With its pictures scaled to 512 pixels rather than 2,048, for 1 crop rather than 13."""
     (model := tmp_path / "model").mkdir()
     for file in locate_model("HuggingFaceTB/SmolVLM-256M-Instruct").glob("*.*"):
         if file.suffix == ".safetensors":
             (model / file.name).symlink_to(file)
         else:
             (model / file.name).write_bytes(file.read_bytes())
-    edit_json(model / "preprocessor_config.json", size={"longest_edge": 768})
+    edit_json(model / "preprocessor_config.json", size={"longest_edge": 512})
     save_vision_adapter(tmp_path / "adapters" / "all", model, LINEAR | {"lora_alpha": 2}, gain=0.2)
     processor = transformers.AutoProcessor.from_pretrained(model, backend="pil")
     tiny = TinyVision(model, Path(tmp_path, "adapters"), processor)
@@ -142,7 +142,7 @@ def test_smolvlm(tmp_path):
     with Server.serve(tiny) as server, server.client() as grpc, server.client("http") as http:
         assert "red" in grpc.generate(chat(red), temperature=0).text.lower()
         assert "blue" in http.generate(chat(blue), temperature=0).text.lower()
-        cases = [(None, chat(blue, red)), ("all", chat(picture(1, (300, 200))))]
+        cases = [(name, chat(*images)) for name in (None, "all") for images in ([A], [red, A])]
         answers = [[c.generate(m, name, **SHORT) for c in (grpc, http)] for name, m in cases]
     for (name, messages), (first, second) in zip(cases, answers, strict=True):
         inputs = processor.apply_chat_template(

@@ -58,6 +58,16 @@ VISION_FAMILIES = {
         ("CLIPImageProcessorPil", _SQUARE),
         ("LlavaProcessor", _PATCHES | {"num_additional_image_tokens": 1}),
     ),
+    "llava-siglip": (
+        "llama",
+        {
+            "vision_config": _TOWER | {"model_type": "siglip_vision_model"},
+            "vision_feature_layer": -1,
+            "vision_feature_select_strategy": "full",
+        },
+        ("SiglipImageProcessorPil", {"size": _SQUARE["crop_size"]}),
+        ("LlavaProcessor", _PATCHES | {"vision_feature_select_strategy": "full"}),
+    ),
     "llava_next": (
         "mistral",
         _CLIP | {"image_grid_pinpoints": _GRIDS},
@@ -158,7 +168,7 @@ def save_vision_model(root, family):
     torch.manual_seed(0)
     placeholder = "image_token_index" if family.startswith("llava") else "image_token_id"
     config = transformers.AutoConfig.for_model(
-        family,
+        family.partition("-")[0],
         text_config=SIZES | {"model_type": text_type, "pad_token_id": None},
         **json.loads(json.dumps(options)),
         **{placeholder: tokenizer.convert_tokens_to_ids("<image>")},

@@ -75,7 +75,13 @@ class TextReader:
                     f"{error}. Save its tokenizer again, or delete those files to use the base's"
                 ) from None
         base = self.base.tokenizer
+        # Saving only a processor's tokenizer copies a template that the processor never used.
+        unused = (
+            base.processor
+            and files.keys().isdisjoint(PROCESSOR_FILES)
+            and tokenizer.chat_template == base.text_template
+        )
         # The base's template may be the operator's, which the base's files do not hold.
-        if not tokenizer.chat_template or not files.keys() & _MAY_HOLD_TEMPLATE:
+        if unused or not tokenizer.chat_template or not files.keys() & _MAY_HOLD_TEMPLATE:
             tokenizer.set_template(base.chat_template)
         return base if tokenizer.fingerprint == base.fingerprint else tokenizer

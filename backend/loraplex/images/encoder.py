@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
 
 import torch
 
@@ -25,6 +24,8 @@ class Encoder:
         self.num_encoded = 0
         self.engine_is_busy: Callable[[], bool] = lambda: True
         self._tower, self._kernels, self._threads = tower, kernels, threads
+        # Made once: torch deals streams out in a circle, so a later one could be the graphs'.
+        self._stream = torch.cuda.Stream(kernels.device) if kernels.device.type == "cuda" else None
         self._turn = threading.Lock()
         self._held: dict[Hashable, int] = {}  # bytes, by the request that has not ended
         self._closed = False
@@ -47,7 +48,7 @@ class Encoder:
                 raise CancelledError("the request ended while its images were encoded")
 
         found = {}
-        while sum(self._held.copy().values()) >= self.cache.capacity:
+        while sum(self._held.copy().values()) > self.cache.capacity:
             time.sleep(_POLL_SECONDS)
             check()
         for key, pixels in pictures.items():
@@ -71,16 +72,17 @@ class Encoder:
         self._closed = True
 
     def _run(self, pixels: Pixels, terms: Terms, check: Callable[[], None]) -> torch.Tensor:
-        device, half = self._kernels.device, max(1, self._threads // 2)
+        half = max(1, self._threads // 2)
 
         def between_layers() -> None:
             check()
             use_threads(half if self.engine_is_busy() else self._threads)
 
         def run() -> torch.Tensor:
-            stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-            with torch.cuda.stream(stream) if stream else nullcontext():
-                return self._tower.encode(pixels, terms, between_layers)
+            if self._stream is not None:
+                torch.cuda.set_device(self._stream.device)
+                torch.cuda.set_stream(self._stream)
+            return self._tower.encode(pixels, terms, between_layers)
 
         # On a thread that then ends, and its OpenMP threads with it: while they exist, OpenMP
         # has more threads than cores, and the engine's sleep between kernels.

@@ -1,7 +1,9 @@
 """transformers' processor for a vision-language model: a picture to pixels and placeholders."""
 
+import hashlib
 import importlib
 import inspect
+import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +24,8 @@ _IMAGE_PROCESSORS = {
     "Siglip": "siglip",
     "SmolVLM": "smolvlm",
 }
+# A trainer may save its truncation, which a call would turn on for all of the tokenizer's users.
+_AS_IT_IS = {"add_special_tokens": False, "truncation": False, "padding": False, "max_length": None}
 _TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -53,11 +57,15 @@ class Processor:
             raise InvalidArgumentError(
                 f"it does not read {self.placeholder} as the model's token {self.placeholder_id}"
             )
-        self.fingerprint = repr((sorted(options.items()), images.to_json_string()))
+        # The tokens that mark a picture's crops depend on the tokenizer's added ones.
+        facts = (options, tokenizer.get_added_vocab(), images.to_dict())
+        self.fingerprint = hashlib.sha256(
+            json.dumps(facts, sort_keys=True, default=repr).encode()
+        ).digest()
 
     def __call__(self, image: Image.Image) -> Pixels:
         outputs = self._processor(
-            text=[self.placeholder], images=[[image]], add_special_tokens=False, return_tensors="pt"
+            text=[self.placeholder], images=[[image]], return_tensors="pt", **_AS_IT_IS
         )
         token_ids = outputs["input_ids"][0].tolist()
         tensors = {name: value for name, value in outputs.items() if name not in _TEXT_OUTPUTS}

@@ -47,8 +47,8 @@ class Tokenizer:
         self._backend: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
         self.bos_token: str | None = self._tokenizer.bos_token
-        own = self.processor.chat_template if self.processor else None
-        self.set_template(own or self._tokenizer.chat_template)
+        self.text_template = self._tokenizer.chat_template  # which a processor's overrides
+        self.set_template((self.processor and self.processor.chat_template) or self.text_template)
 
     @cached_property
     def fingerprint(self) -> bytes:

@@ -169,6 +169,18 @@ class Settings:
     max_batch_tokens: int | None = _setting(
         None, parse_count, "N", "tokens in one step (default: 512 on the CPU, 4096 on a GPU)"
     )
+    prefix_cache: str = _setting(
+        "on",
+        _one_of("on", "off"),
+        "on|off",
+        "reuse the KV of prompts that start alike (default: on)",
+    )
+    draft_tokens: int | None = _setting(
+        None,
+        parse_count,
+        "N",
+        "guess up to N tokens a step by looking back in the prompt and answer (default: none)",
+    )
     max_queue: int = _setting(
         2048, parse_count, "N", "requests that may wait on an instance (default: 2048)"
     )

@@ -75,11 +75,11 @@ def test_a_pinned_adapter_gives_way_only_to_what_could_not_otherwise_run():
     step(scheduler)
     scheduler.remove(user)
     first, second, huge = add(scheduler, 1, A), add(scheduler, 1, B), add(scheduler, 30)
-    assert step(scheduler) == (((first, 0, 1, ANY, ANY),), ())
+    assert step(scheduler) == (((first, 0, 1, ANY, ANY, ()),), ())
     scheduler.remove(first)
-    assert step(scheduler) == (((second, 0, 1, ANY, ANY),), ("a",))
+    assert step(scheduler) == (((second, 0, 1, ANY, ANY, ()),), ("a",))
     scheduler.remove(second)
-    assert step(scheduler) == (((huge, 0, 30, ANY, ANY),), ("b", "pin"))
+    assert step(scheduler) == (((huge, 0, 30, ANY, ANY, ()),), ("b", "pin"))
 
 
 def test_a_mix_spares_its_own_resident_part():

@@ -47,11 +47,16 @@ class Adapter:
     tower: TowerEdit | None
     text: TextRules
     invocation: tuple[int, ...]  # for activated LoRA
-    unmixable: str | None  # why it is no sum of deltas, if it is not
+    replaces: str | None  # what it does to the base's weights besides adding deltas, if anything
     targets: tuple[str, ...]  # the last parts of the adapted modules' names
     warnings: tuple[str, ...]
     num_bytes: int  # in host memory on all ranks, without its tokenizer
     tokenizer_bytes: int  # 0 for the base model's
+
+    @property
+    def unmixable(self) -> str | None:
+        """Why it is no sum of deltas, if it is not."""
+        return "is an activated LoRA" if self.invocation else self.replaces
 
 
 @dataclass(frozen=True)
@@ -129,9 +134,6 @@ class AdapterReader:
         text = self.text.read(texts)
         size = sum(s.num_bytes + s.tiled.table.nbytes + s.tiled.tile_entries.nbytes for s in shards)
         own_tokenizer = text.tokenizer is not self.text.base.tokenizer
-        unmixable = (
-            "is an activated LoRA" if config.invocation else next(iter(layers.replaced), None)
-        )
         targets = tuple(sorted({module.name.rpartition(".")[2] for module in layers.adapted}))
         return Adapter(
             digest=digest,
@@ -139,7 +141,7 @@ class AdapterReader:
             tower=tower,
             text=text,
             invocation=config.invocation,
-            unmixable=unmixable,
+            replaces=next(iter(layers.replaced), None),
             targets=targets,
             warnings=warnings,
             num_bytes=size + (tower.num_bytes if tower else 0),

@@ -29,6 +29,18 @@ class Selection:
     def vocab_size(self) -> int:
         return self.terms[0][0].adaptation.vocab_size
 
+    def marks(self, active_from: int | None) -> list[tuple[int, object]]:
+        """For the prefix cache: what the KV depends on, from which positions.
+
+        Before its invocation an activated LoRA is the base model, unless it replaces weights.
+        """
+        adapter, marks = self.terms[0][0], list[tuple[int, object]]()
+        if adapter.replaces:
+            marks.append((0, self.digest))
+        if active_from is not None:
+            marks.append((active_from, ("deltas", self.digest)))
+        return marks
+
     def active_from(self, prompt: list[int]) -> int | None:
         """The first position that gets the deltas. As in PEFT, an activated LoRA begins at the
         last invocation in the prompt, and nowhere if there is none."""

@@ -9,7 +9,7 @@ from typing import Any
 from loraplex.adapters.selection import Selection
 from loraplex.adapters.store import Claim
 from loraplex.engine.assembly import Assembly
-from loraplex.engine.pictures import Pictures, Spans
+from loraplex.engine.pictures import Marks, Pictures, Spans
 from loraplex.engine.prompts import Prompt, read_prompt
 from loraplex.engine.request import Request
 from loraplex.errors import InvalidArgumentError, shown
@@ -35,6 +35,7 @@ class Prepared:
     selection: Selection | None
     active_from: int | None  # the first position that gets the adapter's deltas, if any does
     given: Spans = ()  # the embeddings of the pictures' placeholders
+    picture_marks: Marks = ()
 
 
 def read_sampling(request: Request) -> tuple[dict[str, Any], str]:
@@ -81,7 +82,12 @@ class Intake:
             if isinstance(selection, Exception):
                 report(selection)
                 return
-            prompt, pictures = self._read(request, selection, self._assembly.config.context_length)
+            prompt, pictures = self._read(
+                request,
+                selection,
+                self._assembly.config.context_length,
+                sampling.get("cache_salt", ""),
+            )
             if pictures is None:
                 report(self._check(request, sampling, name, selection, prompt.token_ids))
             elif pictures.are_cached:
@@ -92,8 +98,8 @@ class Intake:
         def finish(selection: Selection | None, pictures: Pictures) -> None:
             token_ids = self._process(pictures, self._assembly.config.context_length)
             prepared = self._check(request, sampling, name, selection, token_ids)
-            given = pictures.encode(token_ids, claim, lambda: not claim.released)
-            report(replace(prepared, given=given))
+            given, marks = pictures.encode(token_ids, claim, lambda: not claim.released)
+            report(replace(prepared, given=given, picture_marks=marks))
 
         def resume(selection: Selection | Exception | None) -> None:
             with contextlib.suppress(RuntimeError):  # closed meanwhile
@@ -140,13 +146,13 @@ class Intake:
         return selection.text if selection else self._assembly.text
 
     def _read(
-        self, request: Request, selection: Selection | None, limit: int
+        self, request: Request, selection: Selection | None, limit: int, salt: str = ""
     ) -> tuple[Prompt, Pictures | None]:
         rules, encoder = self._rules(selection), self._assembly.encoder
         prompt = read_prompt(rules, request, self._assembly.settings, limit)
         if not (prompt.pictures and encoder and rules.tokenizer.processor):
             return prompt, None
-        return prompt, Pictures(prompt, rules.tokenizer.processor, selection, encoder)
+        return prompt, Pictures(prompt, rules.tokenizer.processor, selection, encoder, salt)
 
     def _process(self, pictures: Pictures, limit: int) -> list[int]:
         with self._assembly.forward.decoder.kernels.spare_cores(1):

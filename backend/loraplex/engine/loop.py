@@ -27,10 +27,10 @@ from loraplex.errors import (
     shown,
 )
 from loraplex.kernels.layout import PAGE_TOKENS
-from loraplex.models.runner import run_step
+from loraplex.models.runner import Result, run_step
 from loraplex.scheduling.admission import Admission
 from loraplex.scheduling.pages import PageTable
-from loraplex.scheduling.scheduler import Plan, Scheduler, Sequence
+from loraplex.scheduling.scheduler import Piece, Plan, Scheduler, Sequence
 from loraplex.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class Engine:
         self._residents = Residents(parts.forward)
         self._updates: list[Update] = []
         self._next_deadline = math.inf
-        self._most_adapters = 0
+        self._most_adapters = self._num_drafted = self._num_right = 0
         parts.adapters.store.on_drop = lambda digest: self._inbox.put(_Dropped(digest))
         if parts.encoder:
             parts.encoder.engine_is_busy = lambda: bool(self._samples)
@@ -135,6 +135,7 @@ class Engine:
             raise
         except Exception as error:
             log.exception("a step failed")
+            self._scheduler.distrust(plan)
             for piece in plan.pieces:
                 if sample := self._samples.get(piece.sequence):
                     self._fail(self._jobs[sample.prepared.request], error)
@@ -173,7 +174,7 @@ class Engine:
     def info(self) -> dict[str, Any]:
         parts, scheduler, pages = self._parts, self._scheduler, self._scheduler.pages
         kernels = parts.forward.decoder.kernels
-        adapter_pages = pages.num_adapter_pages
+        adapter_pages, cached_pages = pages.num_adapter_pages, pages.num_cached_pages
         return {
             "model": self._settings.model,
             "family": parts.config.family,
@@ -189,7 +190,8 @@ class Engine:
             "threads": parts.threads,
             "page_bytes": parts.forward.pool.page.num_bytes,
             "pages": pages.num_pages,
-            "kv_pages": pages.num_pages - pages.num_free - adapter_pages,
+            "kv_pages": pages.num_pages - pages.num_free - adapter_pages - cached_pages,
+            "cached_pages": cached_pages,
             "adapter_pages": adapter_pages,
             "host_cache_bytes": parts.adapters.store.num_bytes,
             "adapter_loads": parts.adapters.store.num_loads,
@@ -200,6 +202,8 @@ class Engine:
             "held": len(scheduler.held),
             "steps": scheduler.num_steps,
             "preemptions": scheduler.num_preemptions,
+            "drafted_tokens": self._num_drafted,
+            "accepted_tokens": self._num_right,
             "most_adapters_in_a_step": self._most_adapters,
         }
 
@@ -241,7 +245,9 @@ class Engine:
             self._fail(job, outcome)
             return
         try:
-            job.samples = [Sample(outcome, index) for index in range(outcome.params.n)]
+            job.samples = [
+                Sample(outcome, index, self._settings) for index in range(outcome.params.n)
+            ]
         except Exception as error:  # a sample decodes with a tokenizer that an adapter may bring
             self._fail(job, error)
         for sample in job.samples:
@@ -262,25 +268,28 @@ class Engine:
             self._residents.forget(digest)
         if not plan.pieces:
             return
-        owners, works = [], []
-        for piece in plan.pieces:
-            for work in self._samples[piece.sequence].works(piece, self._residents):
-                owners.append(piece.sequence)
-                works.append(work)
-        results = run_step(self._parts.forward, works)
-        num_adapters = len({work.run.adapter for work in works} - {None})
+        works = [self._samples[p.sequence].works(p, self._residents) for p in plan.pieces]
+        flat = [work for own in works for work in own]
+        results = iter(run_step(self._parts.forward, flat))
+        num_adapters = len({work.run.adapter for work in flat} - {None})
         self._most_adapters = max(self._most_adapters, num_adapters)
-        for sequence, result in zip(owners, results, strict=True):
-            if (sample := self._samples.get(sequence)) is None:
-                continue  # another sample of its request failed
-            job = self._jobs[sample.prepared.request]
-            if not result.sound:
-                source = f"adapter {shown(job.adapter_name)}" if job.adapter_name else "the model"
-                self._fail(job, LoraplexError(f"{source} gave logits that are not finite"))
-                continue
-            sample.advance(result)
-            if result.token_id is not None:
-                self._emit(job, sample)
+        for piece, own in zip(plan.pieces, works, strict=True):
+            self._advance(piece, [next(results) for _ in own])
+
+    def _advance(self, piece: Piece, results: list[Result]) -> None:
+        if (sample := self._samples.get(piece.sequence)) is None:
+            return  # another sample of its request failed
+        job, known = self._jobs[sample.prepared.request], results[: len(results) - len(piece.draft)]
+        if not all(result.sound for result in known):
+            source = f"adapter {shown(job.adapter_name)}" if job.adapter_name else "the model"
+            self._fail(job, LoraplexError(f"{source} gave logits that are not finite"))
+            return
+        if num_right := sample.advance(results, piece.draft):
+            self._scheduler.accept(piece.sequence, num_right)
+        self._num_drafted += len(piece.draft)
+        self._num_right += num_right
+        if known[-1].token_id is not None:
+            self._emit(job, sample)
 
     def _pin(self, selection: Selection) -> None:
         pages, needs = self._scheduler.pages, [n._replace(pinned=True) for n in needs_of(selection)]

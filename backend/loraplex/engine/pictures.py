@@ -13,19 +13,29 @@ from loraplex.models.processor import Pixels, Processor
 
 # Stretches of a prompt whose embeddings are given: the first position, and the rows.
 Spans = Sequence[tuple[int, torch.Tensor]]
+Marks = Sequence[tuple[int, object]]  # see PrefixKeys
 
 
 class Pictures:
     """Call `process`, check the prompt that it gives, and only then pay for `encode`."""
 
     def __init__(
-        self, prompt: Prompt, processor: Processor, selection: Selection | None, encoder: Encoder
+        self,
+        prompt: Prompt,
+        processor: Processor,
+        selection: Selection | None,
+        encoder: Encoder,
+        salt: str,
     ) -> None:
         self._prompt, self._processor, self._encoder = prompt, processor, encoder
         towers = [(a, weight) for a, weight in (selection.terms if selection else ()) if a.tower]
         self._terms = [(adapter.tower, weight) for adapter, weight in towers if adapter.tower]
         # Adapters that leave the tower alone share the base model's entries.
-        how = (processor.fingerprint, *((adapter.digest, weight) for adapter, weight in towers))
+        how = (
+            salt,
+            processor.fingerprint,
+            *((adapter.digest, weight) for adapter, weight in towers),
+        )
         self._keys: list[Hashable] = [(picture.digest, how) for picture in prompt.pictures]
         found = ((key, encoder.cache.get(key)) for key in self._keys)
         self._encoded: dict[Hashable, Encoded] = {key: value for key, value in found if value}
@@ -46,20 +56,24 @@ class Pictures:
             stand_ins.append((self._encoded.get(key) or self._pixels[key]).token_ids)
         return self._prompt.expand(stand_ins)
 
-    def encode(self, token_ids: list[int], owner: Hashable, is_wanted: Callable[[], bool]) -> Spans:
+    def encode(
+        self, token_ids: list[int], owner: Hashable, is_wanted: Callable[[], bool]
+    ) -> tuple[Spans, Marks]:
         """See Encoder.encode. The spans are views of the cache's rows."""
         if self._pixels:
             self._encoded |= self._encoder.encode(owner, self._pixels, self._terms, is_wanted)
         places = (i for i, token in enumerate(token_ids) if token == self._prompt.placeholder_id)
-        spans = []
-        for rows in (self._encoded[key].rows for key in self._keys):
+        spans, marks = [], []
+        for key in self._keys:
+            rows = self._encoded[key].rows
             # Along consecutive positions, the distance from row to position stays the same.
             shifts, first = [next(places) - row for row in range(len(rows))], 0
+            marks.append((shifts[0], key))
             for shift, run in groupby(shifts):
                 end = first + len(list(run))
                 spans.append((first + shift, rows[first:end]))
                 first = end
-        return spans
+        return spans, marks
 
 
 def spans_within(spans: Spans, start: int, end: int) -> Spans:

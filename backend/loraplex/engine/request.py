@@ -34,6 +34,7 @@ class Output:
     index: int
     num_input_tokens: int
     adapter_digest: str
+    num_cached_tokens: int = 0
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     token_logprobs: list[float] | None = None

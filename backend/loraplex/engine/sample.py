@@ -3,19 +3,23 @@
 import secrets
 
 from loraplex.engine.detokenizer import Detokenizer, StopStrings
+from loraplex.engine.drafts import Drafter
 from loraplex.engine.intake import Prepared
 from loraplex.engine.pictures import spans_within
 from loraplex.engine.request import Alternatives, Output
 from loraplex.engine.residents import Residents, needs_of
 from loraplex.kernels.batching import Run
+from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.adaptation import DeviceAdapter
 from loraplex.models.runner import Result, Work
 from loraplex.models.sampler import Candidate, Draw
+from loraplex.scheduling.prefixes import PrefixKeys
 from loraplex.scheduling.scheduler import Piece, Sequence
+from loraplex.settings import Settings
 
 
 class Sample:
-    def __init__(self, prepared: Prepared, index: int) -> None:
+    def __init__(self, prepared: Prepared, index: int, settings: Settings) -> None:
         request, params, tokenizer = prepared.request, prepared.params, prepared.tokenizer
         self.prepared = prepared
         self.sequence = Sequence(list(prepared.prompt), needs_of(prepared.selection), request)
@@ -30,19 +34,25 @@ class Sample:
         )
         self._detokenizer = Detokenizer(tokenizer.decode, prepared.prompt)
         self._stop_strings = StopStrings(params.stop)
+        self._drafter = Drafter(settings.draft_tokens) if settings.draft_tokens else None
         self._output = self._new_output()
         if request.echo:
             self._output.text = request.text or tokenizer.decode(prepared.prompt, special=True)
         # The samples share their prompt, so only the first scores it.
         if params.prompt_logprobs is not None and index == 0:
             self._output.prompt_logprobs = [None]
+        elif settings.prefix_cache == "on":  # a cached page has no logits to score the prompt by
+            marks = [(0, params.cache_salt), *prepared.picture_marks]
+            marks += prepared.selection.marks(prepared.active_from) if prepared.selection else []
+            self.sequence.keys = PrefixKeys(PAGE_TOKENS, marks)
 
     @property
     def _num_generated(self) -> int:
         return len(self.sequence.token_ids) - len(self.prepared.prompt)
 
     def works(self, piece: Piece, residents: Residents) -> list[Work]:
-        """One, or two if an activated LoRA begins inside the piece."""
+        """One, or two if an activated LoRA begins inside the piece. Then one for each token of
+        the draft, which is drawn for as if the tokens before it were right."""
         selection, active_from = self.prepared.selection, self.prepared.active_from
         turn = piece.end if active_from is None else min(max(active_from, piece.start), piece.end)
         runs, token_ids = [], self.sequence.token_ids
@@ -53,14 +63,18 @@ class Sample:
                 given = spans_within(self.prepared.given, start, end)
                 runs.append(Run(token_ids[start:end], start, piece.pages, adapter, given))
         self._runs = runs
-        return [self._work(run) for run in runs]
+        works = [self._work(run, token_ids) for run in runs]
+        for index, token in enumerate(piece.draft):
+            run = Run([token], piece.end + index, piece.pages, runs[-1].adapter)
+            works.append(self._work(run, [*token_ids, *piece.draft[: index + 1]]))
+        return works
 
-    def _work(self, run: Run[DeviceAdapter]) -> Work:
+    def _work(self, run: Run[DeviceAdapter], token_ids: list[int]) -> Work:
         params, prompt = self.prepared.params, self.prepared.prompt
-        token_ids, end = self.sequence.token_ids, run.start + len(run.token_ids)
+        end = run.start + len(run.token_ids)
         draw = None
         if end == len(token_ids):
-            banned = self._stop_ids if self._num_generated < params.min_tokens else ()
+            banned = self._stop_ids if end - len(prompt) < params.min_tokens else ()
             draw = Draw(params, self._seed, token_ids, len(prompt), banned)
         if self._output.prompt_logprobs is None:
             return Work(run, draw)
@@ -70,7 +84,23 @@ class Sample:
         scored = [(position - 1 - run.start, prompt[position]) for position in unscored]
         return Work(run, draw, scored, params.prompt_logprobs or 0)
 
-    def advance(self, result: Result) -> None:
+    def advance(self, results: list[Result], draft: tuple[int, ...]) -> int:
+        """Takes a piece's results, as far as its draft was right. Returns how far that was."""
+        num_right, own = 0, len(results) - len(draft)
+        for result in results[:own]:
+            self._take(result)
+        for guess, result in zip(draft, results[own:], strict=True):
+            if self.finished or guess != self.sequence.token_ids[-1] or not result.sound:
+                break
+            self._take(result)
+            num_right += 1
+        if self._drafter and self._num_generated and not self.finished:
+            self._drafter.note(len(draft), num_right)
+            room = (self.prepared.params.max_tokens or 0) - self._num_generated - 1
+            self.sequence.draft = self._drafter.draft(self.sequence.token_ids, room)
+        return num_right
+
+    def _take(self, result: Result) -> None:
         output, params, token = self._output, self.prepared.params, result.token_id
         if output.prompt_logprobs is not None:
             output.prompt_logprobs += map(self._describe, result.prompt_candidates)
@@ -98,6 +128,7 @@ class Sample:
 
     def take_output(self) -> Output:
         output, self._output = self._output, self._new_output()
+        output.num_cached_tokens = self.sequence.num_cached or 0
         return output
 
     def _new_output(self) -> Output:

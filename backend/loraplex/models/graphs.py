@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from loraplex.kernels.batching import Batch, Run, build_batch, static_size
-from loraplex.kernels.layout import PageShape, Pool
+from loraplex.kernels.layout import PAGE_TOKENS, PageShape, Pool
 from loraplex.kernels.probe import TOLERANCE, relative_error
 from loraplex.kernels.tiling import LoraWeights, tile_adapter
 from loraplex.models.adaptation import Adaptation, DeviceAdapter, Feature
@@ -27,7 +27,9 @@ class DecodeGraphs:
     def __init__(self, decoder: Decoder, pool: Pool) -> None:
         self._decoder = decoder
         self._pool = pool
-        size = static_size(_MAX_ROWS, len(pool.pages))
+        # Sequences may share pages, so their lists can be longer in all than the pool.
+        longest = min(len(pool.pages), -(-decoder.config.context_length // PAGE_TOKENS))
+        size = static_size(_MAX_ROWS, _MAX_ROWS * longest)
         self._static = torch.zeros(size, dtype=torch.int64, device=decoder.kernels.device)
         shape, kernels = (_MAX_ROWS, decoder.config.hidden_size), decoder.kernels
         self._embeddings = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)

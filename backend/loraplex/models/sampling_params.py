@@ -35,6 +35,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     timeout_s: float | None = None
+    cache_salt: str = ""
 
 
 def parse_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,6 +103,12 @@ def _boolean(key: str, value: Any) -> bool:
     return word in ("true", "1")
 
 
+def _salt(key: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value) > 1024:
+        raise InvalidArgumentError(f"{key} must be a string of up to 1024 characters")
+    return value
+
+
 def _stop_strings(key: str, value: Any) -> tuple[str, ...]:
     strings = value if isinstance(value, list | tuple) else [value]
     if len(strings) > _MAX_STOP_STRINGS or not all(
@@ -149,5 +156,6 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "ignore_eos": _boolean,
     "logprobs": _integer(0, 100),
     "prompt_logprobs": _integer(0, 100),
+    "cache_salt": _salt,
     "timeout_s": _real(0, 7 * 24 * 3600, above=True),
 }

@@ -1,6 +1,9 @@
-"""Who holds which pages of the pool: sequences for their KV, and resident adapters."""
+"""Who holds which pages of the pool: sequences, the prefix cache, and resident adapters."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,10 +23,18 @@ class _Resident:
     pinned: bool = False
 
 
-class PageTable:
-    """An adapter that nobody uses stays resident until its pages are wanted, oldest first.
+@dataclass
+class _Shared:
+    """A full page of KV, which any sequence with the same prefix may read."""
 
-    A pinned one gives way only as a last resort, to a sequence that could otherwise never run.
+    key: bytes
+    users: int = 1
+
+
+class PageTable:
+    """An adapter or a full page of KV that nobody uses stays until room is wanted, oldest first.
+
+    A pinned adapter gives way only as a last resort, to a sequence that could otherwise never run.
     """
 
     def __init__(self, num_pages: int) -> None:
@@ -31,24 +42,40 @@ class PageTable:
         # A stack, so that few pages are ever touched while the load is light.
         self._free = list(reversed(range(num_pages)))
         self._resident: dict[str, _Resident] = {}
-        # Both are indexed by whether the adapters are pinned. The first is in order of last use.
-        self._idle: tuple[dict[str, None], dict[str, None]] = ({}, {})
+        # Both are indexed by whether the adapters are pinned. Idle things are kept in order of
+        # their last use, with its time by this clock.
+        self._idle: tuple[dict[str, int], dict[str, int]] = ({}, {})
         self._idle_pages = [0, 0]
         self._evicted: list[str] = []
+        self._clock = itertools.count()
+        self._by_key: dict[bytes, int] = {}
+        self._shared: dict[int, _Shared] = {}  # by page
+        self._idle_kv: OrderedDict[int, int] = OrderedDict()
 
     @property
     def num_free(self) -> int:
         return len(self._free)
 
     @property
+    def num_cached_pages(self) -> int:
+        """Of KV that no sequence uses."""
+        return len(self._idle_kv)
+
+    @property
     def num_adapter_pages(self) -> int:
         return sum(len(resident.pages) for resident in list(self._resident.values()))
 
     def has_room(
-        self, num_pages: int, adapters: Sequence[AdapterNeed] = (), *, last_resort: bool = False
+        self,
+        num_pages: int,
+        adapters: Sequence[AdapterNeed] = (),
+        found: Iterable[int] = (),
+        *,
+        last_resort: bool = False,
     ) -> bool:
-        """Whether `take(num_pages)` can follow `hold(adapters)`."""
+        """Whether `take(num_pages)` can follow `share(found)` and `hold(adapters)`."""
         room = len(self._free) + self._idle_pages[False] + last_resort * self._idle_pages[True]
+        room += len(self._idle_kv) - sum(page in self._idle_kv for page in found)
         for need in adapters:
             counted_as_room = need.digest in self._idle[False] or (
                 last_resort and need.digest in self._idle[True]
@@ -59,11 +86,47 @@ class PageTable:
 
     def take(self, num_pages: int) -> list[int]:
         while len(self._free) < num_pages:
-            self.discard(next(iter(self._idle[False] or self._idle[True])))
+            oldest_adapter = next(iter(self._idle[False].values()), math.inf)
+            if next(iter(self._idle_kv.values()), math.inf) < oldest_adapter:
+                page, _ = self._idle_kv.popitem(last=False)
+                del self._by_key[self._shared.pop(page).key]
+                self._free.append(page)
+            else:
+                self.discard(next(iter(self._idle[False] or self._idle[True])))
         return [self._free.pop() for _ in range(num_pages)]
 
     def give_back(self, pages: Sequence[int]) -> None:
-        self._free += reversed(pages)
+        # Last first, since a page is of no use without those before it.
+        for page in reversed(pages):
+            if (shared := self._shared.get(page)) is None:
+                self._free.append(page)
+                continue
+            shared.users -= 1
+            if not shared.users:
+                self._idle_kv[page] = next(self._clock)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offers a page that a sequence has filled, unless an equal one is on offer."""
+        if self._by_key.setdefault(key, page) == page:
+            self._shared[page] = _Shared(key)
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of as many of the first keys as are on offer."""
+        return [self._by_key[key] for key in itertools.takewhile(self._by_key.__contains__, keys)]
+
+    def share(self, pages: Iterable[int]) -> None:
+        """Keeps pages that were found until they are given back."""
+        for page in pages:
+            self._shared[page].users += 1
+            self._idle_kv.pop(page, None)
+
+    def withdraw(self, pages: Iterable[int]) -> None:
+        """For pages whose content cannot be trusted. No later sequence will find them."""
+        for page in pages:
+            if shared := self._shared.get(page):
+                del self._by_key[shared.key]
+                shared.key = f"withdrawn {next(self._clock)}".encode()
+                self._by_key[shared.key] = page
 
     def hold(self, adapters: Sequence[AdapterNeed]) -> tuple[tuple[int, ...], ...]:
         """Each adapter's pages, which stay its own until each hold is released."""
@@ -81,7 +144,7 @@ class PageTable:
             resident = self._resident[need.digest]
             resident.users -= 1
             if resident.users == 0:
-                self._idle[resident.pinned][need.digest] = None
+                self._idle[resident.pinned][need.digest] = next(self._clock)
                 self._idle_pages[resident.pinned] += len(resident.pages)
 
     def discard(self, digest: str) -> None:

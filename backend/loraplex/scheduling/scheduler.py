@@ -7,16 +7,21 @@ from typing import NamedTuple
 
 from loraplex.scheduling.admission import Admission
 from loraplex.scheduling.pages import AdapterNeed, PageTable
+from loraplex.scheduling.prefixes import PrefixKeys
 
 
 @dataclass(eq=False)
 class Sequence:
-    """Its owner appends to `token_ids`. The other fields are the scheduler's."""
+    """Its owner appends to `token_ids`, and may set `draft`. From `num_computed` on, the fields
+    are the scheduler's."""
 
     token_ids: list[int]
     adapters: tuple[AdapterNeed, ...] = ()  # several for a mix
     request: Hashable = field(default_factory=object)  # the same for a request's samples
+    keys: PrefixKeys | None = None  # without them it has no part in the prefix cache
+    draft: list[int] = field(default_factory=list)  # guesses at the tokens after the next step's
     num_computed: int = 0  # tokens whose KV is in `pages`, once the last plan has run
+    num_cached: int | None = None  # tokens that it found computed, when it was first admitted
     pages: list[int] = field(default_factory=list)
     adapter_pages: tuple[tuple[int, ...], ...] = ()
 
@@ -26,13 +31,14 @@ class Sequence:
 
 
 class Piece(NamedTuple):
-    """Compute tokens [start, end) of a sequence."""
+    """Compute tokens [start, end) of a sequence, and then the `draft`."""
 
     sequence: Sequence
     start: int
     end: int
     pages: tuple[int, ...]
     adapter_pages: tuple[tuple[int, ...], ...]
+    draft: tuple[int, ...] = ()
 
 
 class Plan(NamedTuple):
@@ -80,7 +86,7 @@ class Scheduler:
         # Decodes go first, so that a long prompt never stalls a stream.
         decodes = [sequence for sequence in self.running if sequence.num_pending == 1]
         prompts = iter([sequence for sequence in self.running if sequence.num_pending > 1])
-        pieces = [_advance(sequence, 1) for sequence in decodes[: self.max_batch_tokens]]
+        pieces = [self._advance(sequence, 1) for sequence in decodes[: self.max_batch_tokens]]
         budget = self.max_batch_tokens - len(pieces)
         if decodes:
             budget = min(budget, self.admission.prefill_budget(self.max_batch_tokens))
@@ -91,11 +97,46 @@ class Scheduler:
                 break
             requests.add(sequence.request)
             count = min(budget, sequence.num_pending)
-            pieces.append(_advance(sequence, count))
+            pieces.append(self._advance(sequence, count))
             budget -= count
+        # Drafts get only the tokens and pages that nothing else wants.
+        spare = self.max_batch_tokens - sum(piece.end - piece.start for piece in pieces)
+        for index, piece in enumerate(pieces):
+            if piece.sequence.draft and not piece.sequence.num_pending:
+                pieces[index] = self._with_draft(piece, spare)
+                spare -= len(pieces[index].draft)
         self.num_steps += bool(pieces)
         self.num_running_requests = len(requests)
         return Plan(tuple(pieces), self.pages.pop_evicted())
+
+    def accept(self, sequence: Sequence, count: int) -> None:
+        """That many tokens of its draft were right, and are now among its tokens."""
+        self._advance(sequence, count)
+
+    def distrust(self, plan: Plan) -> None:
+        """Call it if a plan could not be run, before its sequences are removed."""
+        for piece in plan.pieces:
+            self.pages.withdraw(piece.pages[piece.start // self.page_tokens :])
+
+    def _advance(self, sequence: Sequence, count: int) -> Piece:
+        """A page is offered as soon as it is planned, even to later pieces of the same plan:
+        each layer stores all of a step's KV before it reads any."""
+        start, size = sequence.num_computed, self.page_tokens
+        sequence.num_computed = end = start + count
+        if sequence.keys and start // size < end // size:
+            keys = sequence.keys.between(sequence.token_ids, start // size, end // size)
+            for index, key in enumerate(keys, start // size):
+                self.pages.publish(sequence.pages[index], key)
+        return Piece(sequence, start, end, tuple(sequence.pages), sequence.adapter_pages)
+
+    def _with_draft(self, piece: Piece, most: int) -> Piece:
+        sequence = piece.sequence
+        draft = sequence.draft[:most]
+        short = self._pages_short(sequence, len(draft))
+        if short and not self.waiting and self.pages.has_room(short):
+            sequence.pages += self.pages.take(short)
+        room = len(sequence.pages) * self.page_tokens - piece.end
+        return piece._replace(pages=tuple(sequence.pages), draft=tuple(draft[:room]))
 
     def _release_held(self) -> None:
         if not self.held:
@@ -105,8 +146,9 @@ class Scheduler:
             self.waiting.update(dict.fromkeys(self.held))
             self.held.clear()
 
-    def _pages_short(self, sequence: Sequence) -> int:
-        return -(-len(sequence.token_ids) // self.page_tokens) - len(sequence.pages)
+    def _pages_short(self, sequence: Sequence, extra: int = 0) -> int:
+        needed = -(-(len(sequence.token_ids) + extra) // self.page_tokens)
+        return max(0, needed - len(sequence.pages))
 
     def _grow_running(self) -> bool:
         """Gives each running sequence room for its tokens. Returns whether any was preempted."""
@@ -128,11 +170,19 @@ class Scheduler:
             return None
         if sequence.request not in running and not self.admission.has_place(len(running)):
             return None
-        short = self._pages_short(sequence)
-        if not self.pages.has_room(short, sequence.adapters, last_resort=not self.running):
+        found = []
+        if sequence.keys:  # the last token is always computed, for its logits
+            full = (len(sequence.token_ids) - 1) // self.page_tokens
+            found = self.pages.find(sequence.keys.between(sequence.token_ids, 0, full))
+        short = self._pages_short(sequence) - len(found)
+        if not self.pages.has_room(short, sequence.adapters, found, last_resort=not self.running):
             return None
+        self.pages.share(found)
         sequence.adapter_pages = self.pages.hold(sequence.adapters)
-        sequence.pages = self.pages.take(short)
+        sequence.pages = found + self.pages.take(short)
+        sequence.num_computed = len(found) * self.page_tokens
+        if sequence.num_cached is None:
+            sequence.num_cached = sequence.num_computed
         del self.waiting[sequence]
         self.running[sequence] = None
         return sequence
@@ -152,9 +202,3 @@ class Scheduler:
 
 def _requests_of(sequences: Iterable[Sequence]) -> set[Hashable]:
     return {sequence.request for sequence in sequences}
-
-
-def _advance(sequence: Sequence, count: int) -> Piece:
-    start = sequence.num_computed
-    sequence.num_computed += count
-    return Piece(sequence, start, start + count, tuple(sequence.pages), sequence.adapter_pages)

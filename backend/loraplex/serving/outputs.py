@@ -22,7 +22,7 @@ def output_values(outputs: Sequence[Output]) -> dict[str, list[Any]]:
         "index": [first.index],
         "adapter_digest": [first.adapter_digest],
         "num_input_tokens": [first.num_input_tokens],
-        "num_cached_tokens": [0],  # there is no prefix cache
+        "num_cached_tokens": [first.num_cached_tokens],
         "num_output_tokens": [len(output.token_ids) for output in outputs],
     }
     if first.finish_reason:

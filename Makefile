@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 
 .PHONY: setup demo lint test bench bench-adapters bench-admission bench-memory bench-images
-.PHONY: perf-analyzer install-check gpu-check
+.PHONY: bench-reuse perf-analyzer install-check gpu-check
 
 setup: .venv/installed
 
@@ -42,6 +42,9 @@ bench-memory: setup
 
 bench-images: setup
 	$(BIN)/python -m benchmarks.images
+
+bench-reuse: setup
+	$(BIN)/python -m benchmarks.reuse
 
 perf-analyzer: setup
 	$(BIN)/python -m benchmarks.perf_analyzer

@@ -3,10 +3,7 @@
 import argparse
 import asyncio
 import json
-import random
 import tempfile
-import time
-from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +12,7 @@ from matplotlib.figure import Figure
 from benchmarks import workload
 from examples.local_server import local_server
 from loraplex_client import AsyncClient
+from loraplex_client.load import Workload, latencies, run_load, summarise
 
 PROMPT_TOKENS = 128
 CHOICES = (
@@ -31,33 +29,24 @@ COLUMNS = ("first token, median", "first token, p95", "gap, median", "gap, p99",
 STALL = 2.5
 
 
-async def ask(client: AsyncClient, index: int, delay: float = 0) -> list[float]:
-    """When the request was sent, and then when each token came."""
-    await asyncio.sleep(delay)
-    prompt = random.choices(range(100, 49152), k=PROMPT_TOKENS)
-    adapter, times = workload.NAMES[index % len(workload.NAMES)], [time.perf_counter()]
-    async for piece in client.stream(prompt, adapter, **workload.SAMPLING):
-        times += [time.perf_counter()] * len(piece.token_ids)
-    return times
-
-
 async def measure_capacity(url: str) -> float:
     """Requests each second in a full batch."""
+    burst = Workload(workload.NUM_REQUESTS, prompt_tokens=PROMPT_TOKENS)
     async with AsyncClient(url) as client:
-        start = time.perf_counter()
-        await asyncio.gather(*(ask(client, i) for i in range(workload.NUM_REQUESTS)))
-        return workload.NUM_REQUESTS / (time.perf_counter() - start)
+        timings = await run_load(client, burst, burst.plan(workload.NAMES, workload.VOCAB_SIZE))
+    return summarise(timings)["requests_per_second"]
 
 
-async def run_traffic(url: str, arrivals: list[float]) -> dict[str, float]:
+async def run_traffic(url: str, steady: Workload) -> dict[str, float]:
     async with AsyncClient(url) as client:
         await asyncio.gather(*(client.generate([1], a, max_tokens=2) for a in workload.NAMES))
-        streams = await asyncio.gather(*(ask(client, *arrival) for arrival in enumerate(arrivals)))
-    firsts = [times[1] - times[0] for times in streams]
-    gaps = [later - earlier for times in streams for earlier, later in pairwise(times[1:])]
-    seconds = [*np.percentile(firsts, [50, 95]), *np.percentile(gaps, [50, 99])]
-    stalls = np.count_nonzero(np.array(gaps) > STALL * np.median(gaps)) / len(streams)
-    return dict(zip(COLUMNS, [*(1000 * value for value in seconds), stalls], strict=True))
+        timings = await run_load(client, steady, steady.plan(workload.NAMES, workload.VOCAB_SIZE))
+    if errors := summarise(timings)["errors"]:
+        raise SystemExit(str(errors))
+    firsts, gaps, _ = latencies(timings).values()
+    stalls = np.count_nonzero(np.array(gaps) > STALL * np.median(gaps)) / len(timings)
+    figures = [*np.percentile(firsts, [50, 95]), *np.percentile(gaps, [50, 99]), stalls]
+    return dict(zip(COLUMNS, figures, strict=True))
 
 
 def plot(rows: dict[str, dict[str, float]], path: Path) -> None:
@@ -82,20 +71,15 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("docs/admission.png"))
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
-    rows, arrivals = {}, []
+    rows, rate = {}, 0.0
     with tempfile.TemporaryDirectory() as scratch:
         workload.write_adapters(Path(scratch))
         for flags in CHOICES:
             with local_server(workload.MODEL, Path(scratch), *flags.split()) as server:
-                if not arrivals:  # every choice gets these same Poisson arrivals
-                    rate, draw = (
-                        args.load * asyncio.run(measure_capacity(server.url)),
-                        random.Random(0),
-                    )
-                    arrivals = list(
-                        accumulate(draw.expovariate(rate) for _ in range(args.requests))
-                    )
-                rows[flags or "defaults"] = asyncio.run(run_traffic(server.url, arrivals))
+                # Every choice gets the same Poisson arrivals.
+                rate = rate or args.load * asyncio.run(measure_capacity(server.url))
+                steady = Workload(args.requests, rate=rate, prompt_tokens=PROMPT_TOKENS)
+                rows[flags or "defaults"] = asyncio.run(run_traffic(server.url, steady))
 
     print(f"\n{rate:.2f} requests/s, in ms\n{'':26}" + "".join(f"{name:>21}" for name in COLUMNS))
     for name, row in rows.items():

@@ -1,6 +1,5 @@
 """Fetches NVIDIA's perf_analyzer, and drives a server with a different adapter in each request."""
 
-import json
 import os
 import subprocess
 import sys
@@ -37,26 +36,15 @@ def fetch() -> tuple[Path, dict[str, str]]:
     return binary, os.environ | {"LD_LIBRARY_PATH": str(home)}
 
 
-def write_inputs(path: Path) -> None:
-    """perf_analyzer takes these in turn, so requests in flight together have different adapters."""
-    entries = [
-        {
-            "input_ids": {"content": workload.fresh_prompt(), "shape": [workload.PROMPT_TOKENS]},
-            "adapter_id": [name],
-            "sampling_parameters": [json.dumps(workload.SAMPLING)],
-        }
-        for name in workload.NAMES * 8
-    ]
-    path.write_text(json.dumps({"data": entries}))
-
-
 def main() -> None:
     binary, env = fetch()
     with tempfile.TemporaryDirectory() as scratch:
         adapters, inputs = Path(scratch, "adapters"), Path(scratch, "inputs.json")
         workload.write_adapters(adapters)
-        write_inputs(inputs)
         with local_server(workload.MODEL, adapters) as server:
+            # It takes the entries in turn, so requests in flight together have different adapters.
+            flags = ["--url", server.url, "--requests=256", f"--perf-analyzer-input={inputs}"]
+            subprocess.run([sys.executable, "-m", "loraplex", "bench", *flags], check=True)
             command = [str(binary), "-m", "loraplex", "-u", server.url.removeprefix("grpc://")]
             command += ["-i", "grpc", "--async", "--streaming", "--input-data", str(inputs)]
             command += ["--shape", f"input_ids:{workload.PROMPT_TOKENS}"]

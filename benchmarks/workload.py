@@ -8,6 +8,7 @@ from loraplex.models.download import locate_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_REQUESTS, PROMPT_TOKENS, NEW_TOKENS, RANK = 32, 64, 64, 16
+VOCAB_SIZE = 49152
 SAMPLING = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
 
 NAMES = [f"adapter-{i}" for i in range(NUM_REQUESTS)]
@@ -26,4 +27,4 @@ def write_adapters(folder: Path) -> None:
 
 
 def fresh_prompt() -> list[int]:
-    return random.choices(range(100, 49152), k=PROMPT_TOKENS)
+    return random.choices(range(100, VOCAB_SIZE), k=PROMPT_TOKENS)

@@ -139,12 +139,19 @@ def test_an_absent_server_is_unreachable(scheme):
 def test_both_clients_ask_the_same_questions(server, client, scheme, tiny):
     async def ask():
         async with server.async_client(scheme) as other:
-            answer = await other.generate(CHAT, max_tokens=4, temperature=0)
+            answer = await other.generate(
+                CHAT, max_tokens=4, temperature=0, cache_salt=f"a{scheme}"
+            )
             facts = (await other.info())["context_length"], await other.is_ready()
             return answer, await other.adapters(), await other.tokenize("the fox"), facts
 
     answer, adapters, token_ids, facts = asyncio.run(ask())
-    assert answer == client.generate(CHAT, max_tokens=4, temperature=0)
+    assert answer == client.generate(CHAT, max_tokens=4, temperature=0, cache_salt=f"b{scheme}")
     assert adapters == client.adapters()
     assert {a["name"]: a["rank"] for a in adapters} == {n: o["r"] for n, (o, _) in ADAPTERS.items()}
     assert (token_ids, facts) == (tiny.tokenizer.encode("the fox"), (320, True))
+
+
+def test_a_cache_hit_reaches_the_client(client, scheme):
+    answers = [client.generate([9] * 40, max_tokens=1, cache_salt=scheme) for _ in range(2)]
+    assert [answer.num_cached_tokens for answer in answers] == [0, 32]

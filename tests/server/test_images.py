@@ -143,7 +143,10 @@ def test_smolvlm(tmp_path):
         assert "red" in grpc.generate(chat(red), temperature=0).text.lower()
         assert "blue" in http.generate(chat(blue), temperature=0).text.lower()
         cases = [(name, chat(*images)) for name in (None, "all") for images in ([A], [red, A])]
-        answers = [[c.generate(m, name, **SHORT) for c in (grpc, http)] for name, m in cases]
+        answers = [
+            [c.generate(m, name, cache_salt=f"{i} {id(c)}", **SHORT) for c in (grpc, http)]
+            for i, (name, m) in enumerate(cases)
+        ]
     for (name, messages), (first, second) in zip(cases, answers, strict=True):
         inputs = processor.apply_chat_template(
             messages,

@@ -59,7 +59,7 @@ def list_adapters(args: argparse.Namespace) -> None:
         size = format_size(adapter["size"]) if "size" in adapter else "-"
         rank, tier, digest = (str(adapter.get(key, "-")) for key in ("rank", "tier", "digest"))
         rows.append((adapter["name"], rank, size, tier, digest[:12], "; ".join(notes)))
-    _print_table(rows)
+    print_table(rows)
 
 
 def list_models(args: argparse.Namespace) -> None:
@@ -73,10 +73,10 @@ def list_models(args: argparse.Namespace) -> None:
     for model in models:
         facts = (str(model.get(key, "-")) for key in ("name", "state", "context_length"))
         rows.append([*facts, model.get("model") or model["reason"]])
-    _print_table(rows)
+    print_table(rows)
 
 
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
+def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for *cells, note in rows:
         line = "  ".join([*map(str.ljust, cells, widths), note]).rstrip()

@@ -11,7 +11,7 @@ from typing import Any
 
 import loraplex_client
 from loraplex.errors import InvalidArgumentError, LoraplexError
-from loraplex.launch import ask
+from loraplex.launch import ask, bench
 from loraplex.launch.config_file import read_config_file
 from loraplex.launch.repository import OPTIONS, TritonModel, write_model
 from loraplex.launch.serve import ServerOptions, serve
@@ -99,6 +99,10 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--load", metavar="NAME", help="first load this one (needs --model-control)")
     sub.add_argument("--unload", metavar="NAME", help="first unload this one")
     sub.add_argument("--url", default=DEFAULT_URL, help="grpc:// or http:// (%(default)s)")
+
+    sub = command("bench", bench.bench, "measure a running server under load")
+    bench.add_flags(sub)
+    _add_server_flags(sub)
 
     sub = command("check", _check, "say whether an adapter can be served, with no server")
     sub.add_argument("adapter", metavar="ADAPTER", help="a folder or a hub id")

@@ -10,9 +10,12 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite("tests.support")
 
+from loraplex.ranks.resources import settle_torch_math  # noqa: E402
 from tests.support.baichuan import save_recorded  # noqa: E402
 from tests.support.tiny import Zoo  # noqa: E402
 from tests.support.vision import save_vision_model  # noqa: E402
+
+settle_torch_math()  # for the judge, and for kernels tested with no engine
 
 
 @pytest.fixture(scope="session")

@@ -55,7 +55,9 @@ def test_more_ranks_than_kv_heads_and_an_odd_count(variants, family, size):
 def test_mixed_adapters_under_eviction_and_preemption(tiny):
     names = ["full", "wide", "full", None, "q-v", "team/mlp", "wide", "full"] * 2
     requests = [greedy(random_prompt(20 + 3 * i), name, 120) for i, name in enumerate(names)]
-    with make_engine(tiny, tensor_parallel=2, memory="480KiB", host_cache="400KiB") as engine:
+    # Room for one large adapter on each rank. Ranks that share a device share out its memory.
+    memory = 280 * 2**10 * (1 if torch.cuda.device_count() > 1 else 2)
+    with make_engine(tiny, tensor_parallel=2, memory=memory, host_cache="400KiB") as engine:
         check_staggered(engine, tiny.judge, requests)
         info = engine.info()
         assert info["preemptions"] > 0

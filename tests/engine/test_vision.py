@@ -273,11 +273,11 @@ def test_others_move_while_an_image_is_encoded_and_a_cancel_stops_it(tiny, reque
 
 
 def test_encoding_does_not_run_far_ahead_of_the_engine(tiny):
-    with make_engine(tiny, image_cache="1KiB", max_running=1) as engine:
+    with make_engine(tiny, image_cache="1KiB", threads=16, kernels="reference") as engine:
         for seed in range(8):
-            engine.submit(show([picture(seed)], None, 100))
+            engine.submit(show([picture(seed)], None, 10))
         step_until(engine, lambda updates: updates)
-        assert engine.info()["images_encoded"] <= 4
+        assert engine.info()["images_encoded"] <= 2
         step_until(engine, lambda updates: len(updates) == 7)
 
 

@@ -48,11 +48,11 @@ class Encoder:
                 raise CancelledError("the request ended while its images were encoded")
 
         found = {}
-        while sum(self._held.copy().values()) > self.cache.capacity:
-            time.sleep(_POLL_SECONDS)
-            check()
-        for key, pixels in pictures.items():
-            with self._turn:
+        with self._turn:
+            while sum(self._held.copy().values()) > self.cache.capacity:
+                time.sleep(_POLL_SECONDS)
+                check()
+            for key, pixels in pictures.items():
                 check()
                 # The request before this one may have had the same picture.
                 if (encoded := self.cache.get(key)) is None:
@@ -60,7 +60,7 @@ class Encoder:
                     self.cache.put(key, encoded)
                     self.num_encoded += 1
                 found[key] = encoded
-        self._held[owner] = sum(encoded.rows.nbytes for encoded in found.values())
+            self._held[owner] = sum(encoded.rows.nbytes for encoded in found.values())
         if not is_wanted():  # then its release may have come already
             self.release(owner)
         return found

@@ -145,6 +145,9 @@ def check_kernels(
             "activation": backend.activate(here(x), GELU),
         }
 
+    remedy = "Install the versions in constraints.txt, or serve slowly with --kernels reference"
+    if kernels.device.type != "cpu":
+        remedy = "Install the triton version that this torch asks for, or serve with --device cpu"
     expected, tolerance = run(ReferenceKernels()), TOLERANCE[kernels.dtype]
     for operation, actual in run(kernels).items():
         error = relative_error(actual, expected[operation])
@@ -152,8 +155,7 @@ def check_kernels(
             raise LoraplexError(
                 f"the {kernels.name} {operation} kernel disagrees with the reference on "
                 f"{kernels.device} in {kernels.dtype} (error {error:.2g}, allowed {tolerance:g}), "
-                "so its answers would be wrong. Install the triton version that this torch "
-                "asks for, or serve with --device cpu"
+                f"so its answers would be wrong. {remedy}"
             )
 
 

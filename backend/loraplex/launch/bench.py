@@ -112,9 +112,8 @@ async def _run(args: argparse.Namespace, workload: Workload, plan: list[Planned]
 def _print_summary(summary: dict[str, Any]) -> None:
     print(
         "{requests} requests over {adapters} adapters in {seconds:.1f} s: "
-        "{requests_per_second:.2f} requests/s, {output_tokens_per_second:.0f} output tokens/s".format(
-            **summary
-        )
+        "{requests_per_second:.2f} requests/s, "
+        "{output_tokens_per_second:.0f} output tokens/s".format(**summary)
     )
     spreads = summary["latency_ms"]
     rows = [

@@ -1,6 +1,7 @@
 """Chooses the device, the kernels, and how much of the machine an instance takes."""
 
 import ctypes
+import functools
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -109,6 +110,15 @@ def use_threads(count: int) -> None:
     # A thread's first call into torch overwrites its count, so make that call now.
     torch.get_num_threads()
     torch.set_num_threads(count)
+    settle_torch_math()
+
+
+@functools.cache
+def settle_torch_math() -> None:
+    """MKL picks a function's code on its first call. If several threads make that call at once,
+    one may get code that is out by 1e-4 (pytorch#188792). One element takes one thread."""
+    for name in ("cos", "sin", "exp", "log", "tanh", "sqrt", "erf"):
+        getattr(torch, name)(torch.ones(1))
 
 
 def worker_pool(name: str, size: int) -> ThreadPoolExecutor:

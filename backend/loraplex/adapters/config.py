@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from loraplex.errors import InvalidArgumentError, shown
@@ -215,7 +216,12 @@ def _matches(names: str | list[str] | None, module: str) -> bool:
         return False
     if isinstance(names, str):
         return re.fullmatch(names, module) is not None
-    return module in names or module.endswith(tuple(f".{name}" for name in names))
+    return module in names or module.endswith(_endings(*names))
+
+
+@lru_cache(64)
+def _endings(*names: str) -> tuple[str, ...]:
+    return tuple(f".{name}" for name in names)
 
 
 def _look_up(patterns: Mapping[str, Any], module: str, default: Any) -> Any:

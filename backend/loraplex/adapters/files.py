@@ -4,7 +4,9 @@ import io
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +45,10 @@ TEXT_FILES = (
 _WATCHED = (CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES)
 # Files that changed more lately than this may be part of a copy that is still going on.
 SETTLE_SECONDS = 1.0
+
+# One buffer is kept for the next file, since fresh memory costs as much as the read itself.
+_SPARE_BYTES = 64 * 2**20
+_spare: deque[torch.Tensor] = deque(maxlen=1)
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -94,11 +100,22 @@ class Stamp(dict[str, FileStamp]):
         return [abs(now - file.changed / 1e9) < SETTLE_SECONDS for file in self.values()]
 
 
-def read_bytes(path: Path) -> torch.Tensor:
-    """Read, not mapped: a mapped file that is overwritten would crash the process."""
+@contextmanager
+def file_bytes(path: Path) -> Iterator[torch.Tensor]:
+    """The bytes are good until the block ends.
+
+    Read, not mapped: a mapped file that is overwritten would crash the process.
+    """
     with path.open("rb") as file:
-        buffer = reserve(os.fstat(file.fileno()).st_size)
-        return buffer[: file.readinto(buffer.numpy().data)]
+        size = os.fstat(file.fileno()).st_size
+        try:
+            buffer = _spare.pop() if size <= _SPARE_BYTES else reserve(size)
+        except IndexError:
+            buffer = reserve(_SPARE_BYTES)
+        size = file.readinto(buffer[:size].numpy().data)
+    yield buffer[:size]
+    if len(buffer) == _SPARE_BYTES:
+        _spare.append(buffer)
 
 
 def content_digest(files: Mapping[str, Any]) -> str:

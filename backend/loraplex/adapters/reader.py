@@ -13,8 +13,8 @@ from loraplex.adapters.files import (
     WEIGHTS_FILES,
     Stamp,
     content_digest,
+    file_bytes,
     parse_tensors,
-    read_bytes,
 )
 from loraplex.adapters.keys import Saved
 from loraplex.adapters.layers import LayerChanges
@@ -106,9 +106,8 @@ class AdapterReader:
         config, warnings = self.check_config(source)
         if stamp.weights_file is None:
             raise InvalidArgumentError(f"it has none of {', '.join(WEIGHTS_FILES)}. Copy it again")
-        data = read_bytes(folder / stamp.weights_file)
         texts = {name: (folder / name).read_bytes() for name in TEXT_FILES if name in stamp}
-        with self.kernels.spare_cores(1):
+        with self.kernels.spare_cores(1), file_bytes(folder / stamp.weights_file) as data:
             digest = content_digest({CONFIG_FILE: source, "weights": data.numpy(), **texts})
             saved = Saved(parse_tensors(stamp.weights_file, data), config, self.model)
             return self._build(digest, config, saved, texts, warnings)

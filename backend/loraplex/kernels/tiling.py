@@ -1,9 +1,10 @@
 """Cuts an adapter's matrices into the tiles and the table that the kernels read."""
 
-import struct
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -100,38 +101,72 @@ def tile_adapter(
     affines: Mapping[int, torch.Tensor] | None = None,
 ) -> TiledAdapter:
     """Both maps are keyed by target, and hold CPU tensors. An affine is [2, width] in fp32."""
-    cutter = _Cutter(num_targets, page)
-    for target, lora in sorted(deltas.items()):
-        cutter.add_delta(target, lora)
-    for target, affine in (affines or {}).items():
-        cutter.table[target * layout.HEADER_SIZE + layout.AFFINE] = len(cutter.table)
-        cutter.add_tiles(target, _Source.of(affine), 0, 2)
+    # Adapters of one rank have the same plan, and making it takes longer than copying the tiles.
+    ordered, affines = sorted(deltas.items()), affines or {}
+    sources: list[torch.Tensor] = []
+    forms = []
+    for target, lora in ordered:
+        own = (lora.a, lora.b) if lora.bias is None else (lora.a, lora.b, lora.bias)
+        forms.append((target, *map(_form_of, own)))
+        sources += own
+    sources += affines.values()
+    affine_forms = tuple((target, _form_of(affine)) for target, affine in affines.items())
+    plan = _plan(tuple(forms), affine_forms, num_targets, page)
 
-    image = reserve(_round_up(cutter.end, page.num_bytes))
-    bad = cut_tiles(image.data_ptr(), np.array(cutter.cuts, np.int64).reshape(-1, 9))
-    if bad >= 0:
+    cuts, table = plan.cuts.copy(), plan.table.copy()
+    cuts[:, 1] += np.array([source.data_ptr() for source in sources], np.int64)[plan.cut_sources]
+    scales = np.array([lora.scale for _, lora in ordered], np.float32).view(np.int32)
+    table[plan.scale_entries] = scales[table[plan.scale_entries]]
+    image = reserve(_round_up(plan.end, page.num_bytes))
+    if (bad := cut_tiles(image.data_ptr(), cuts)) >= 0:
         raise NotFiniteError(bad)
-    table, entries = np.array(cutter.table, np.int64), np.array(cutter.tile_entries, np.int64)
-    return TiledAdapter(image.view(-1, page.num_bytes), table, entries, num_targets)
+    return TiledAdapter(image.view(-1, page.num_bytes), table, plan.tile_entries, num_targets)
+
+
+# A tensor's shape, strides and dtype.
+_Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+def _form_of(tensor: torch.Tensor) -> _Form:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+class _Plan(NamedTuple):
+    cuts: np.ndarray  # for cut_tiles, with addresses that count from the start of their source
+    cut_sources: np.ndarray
+    table: np.ndarray  # with the index of a delta in place of its scale
+    scale_entries: np.ndarray
+    tile_entries: np.ndarray
+    end: int
+
+
+@lru_cache(32)
+def _plan(
+    deltas: tuple[Any, ...],
+    affines: tuple[tuple[int, _Form], ...],
+    num_targets: int,
+    page: PageShape,
+) -> _Plan:
+    cutter = _Cutter(num_targets, page)
+    for index, delta in enumerate(deltas):
+        cutter.add_delta(index, *delta)
+    for target, form in affines:
+        cutter.table[target * layout.HEADER_SIZE + layout.AFFINE] = len(cutter.table)
+        cutter.add_tiles(target, cutter.next_source(form), 0, 2)
+    lists = (cutter.cut_sources, cutter.table, cutter.scale_entries, cutter.tile_entries)
+    sources, table, scales, tiles = (np.array(values, np.int64) for values in lists)
+    cuts = np.array(cutter.cuts, np.int64).reshape(-1, 9)
+    return _Plan(cuts, sources, table, scales, tiles, cutter.end)
 
 
 class _Source(NamedTuple):
-    """A matrix as plain integers, which are far quicker to work with than a tensor."""
+    """A matrix as its tiles read it."""
 
-    address: int
+    number: int
     row_step: int
     column_step: int
     width: int
-    itemsize: int
-    exponent: int
-
-    @classmethod
-    def of(cls, matrix: torch.Tensor, *, transposed: bool = False) -> "_Source":
-        row_step, column_step = matrix.stride()[:: -1 if transposed else 1]
-        width, dtype = matrix.shape[not transposed], matrix.dtype
-        return cls(
-            matrix.data_ptr(), row_step, column_step, width, dtype.itemsize, _EXPONENTS[dtype]
-        )
+    dtype: torch.dtype
 
 
 class _Cutter:
@@ -139,39 +174,53 @@ class _Cutter:
 
     def __init__(self, num_targets: int, page: PageShape) -> None:
         self._page_bytes, self._tile_width = page.num_bytes, page.tile_width
+        self._numbers = itertools.count()
         self.table = [0] * (num_targets * layout.HEADER_SIZE)
+        self.scale_entries: list[int] = []
         self.tile_entries: list[int] = []
         self.cuts: list[int] = []
+        self.cut_sources: list[int] = []
         self.end = 0
 
-    def add_delta(self, target: int, lora: LoraWeights) -> None:
+    def next_source(self, form: _Form, *, transposed: bool = False) -> _Source:
+        """A vector is one row."""
+        shape, strides, dtype = form
+        row_step, column_step = (0, *strides)[-2:][:: -1 if transposed else 1]
+        width = shape[0 if transposed else -1]
+        return _Source(next(self._numbers), row_step, column_step, width, dtype)
+
+    def add_delta(
+        self, index: int, target: int, a_form: _Form, b_form: _Form, bias: _Form | None = None
+    ) -> None:
         table, first = self.table, len(self.table)
-        (rank, depth), dtype = lora.a.shape, layout.DTYPES.index(lora.a.dtype)
-        (scale,) = struct.unpack("i", np.float32(lora.scale).tobytes())
+        (rank, depth), dtype = a_form[0], layout.DTYPES.index(a_form[2])
         starts = range(0, rank, layout.RANK_BLOCK)
-        a, b = _Source.of(lora.a), _Source.of(lora.b, transposed=True)
+        a, b = self.next_source(a_form), self.next_source(b_form, transposed=True)
         for start in starts:
             count = min(layout.RANK_BLOCK, rank - start)
-            table += (count, scale, dtype, 0)
+            self.scale_entries.append(len(table) + layout.SCALE)
+            table += (count, index, dtype, 0)
             self.add_tiles(target, a, start, count)
             self.add_tiles(target, b, start, count)
-        if lora.bias is not None:
-            table += (1, scale, dtype, 1, *[0] * -(-depth // self._tile_width))
-            self.add_tiles(target, _Source.of(lora.bias[None]), 0, 1)
-        count, header = len(starts) + (lora.bias is not None), target * layout.HEADER_SIZE
+        if bias is not None:
+            self.scale_entries.append(len(table) + layout.SCALE)
+            table += (1, index, dtype, 1, *[0] * -(-depth // self._tile_width))
+            self.add_tiles(target, self.next_source(bias), 0, 1)
+        count, header = len(starts) + (bias is not None), target * layout.HEADER_SIZE
         table[header : header + layout.AFFINE] = (first, count, (len(table) - first) // count)
 
     def add_tiles(self, target: int, matrix: _Source, start: int, count: int) -> None:
         """Its rows [start, start + count)."""
-        address, row_step, column_step, width, itemsize, exponent = matrix
+        number, row_step, column_step, width, dtype = matrix
         for column in range(0, width, self._tile_width):
             columns = min(self._tile_width, width - column)
-            size = count * _round_up(columns, layout.ROW_ALIGN) * itemsize
+            size = count * _round_up(columns, layout.ROW_ALIGN) * dtype.itemsize
             if self.end % self._page_bytes + size > self._page_bytes:
                 self.end = _round_up(self.end, self._page_bytes)
-            source = address + (start * row_step + column * column_step) * itemsize
-            self.cuts += (self.end, source, row_step, column_step, count, columns)
-            self.cuts += (itemsize, exponent, target)
+            offset = (start * row_step + column * column_step) * dtype.itemsize
+            self.cuts += (self.end, offset, row_step, column_step, count, columns)
+            self.cuts += (dtype.itemsize, _EXPONENTS[dtype], target)
+            self.cut_sources.append(number)
             self.tile_entries.append(len(self.table))
             self.table.append(self.end)
             self.end += _round_up(size, _TILE_ALIGN)

@@ -1,5 +1,6 @@
 """One model instance: an engine on its own thread, between Triton's requests and the responder."""
 
+import gc
 import json
 import logging
 import threading
@@ -66,6 +67,9 @@ class Instance:
         except BaseException as error:
             built.set_exception(error)
             return
+        # Otherwise each full collection walks all of torch and transformers, stalling every stream.
+        gc.collect()
+        gc.freeze()
         built.set_result(engine)
         try:
             while not self._stopping.is_set():

@@ -79,7 +79,7 @@ async def run_traffic(url: str, rounds: int, count: int) -> dict[int, list[Spell
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--requests", type=int, default=160, help="of each kind, in each round")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -46,8 +46,8 @@ def test_a_folder_copied_in_is_served_on_its_first_request(tiny, live):
 
 
 def test_start_up_and_listing_read_no_weights(live, monkeypatch):
-    reads, read = [], reader.read_bytes
-    monkeypatch.setattr(reader, "read_bytes", lambda path: reads.append(path) or read(path))
+    reads, read = [], reader.file_bytes
+    monkeypatch.setattr(reader, "file_bytes", lambda path: reads.append(path) or read(path))
     (live.adapters / "x" / "adapter_model.safetensors").write_bytes(b"junk")
     edit_config(live.adapters / "wide", peft_type="LOHA")
     with make_engine(live) as engine:

@@ -223,17 +223,18 @@ def test_models_come_and_go_while_another_serves(zoo, several, scheme):
 
 
 def test_a_reload_keeps_the_metrics(zoo, several):
+    # No test cancels a request of this model: Triton 2.51 may then never let go of the old copy.
     with (
         httpx.Client(trust_env=False, timeout=120) as http,
-        several.client(model="gpt-2.0") as client,
+        several.client(model="llama") as client,
     ):
-        (old,), route = ranks_of(client), f"{several.url('http')}/v2"
-        config = http.get(f"{route}/models/gpt-2.0/config").json()
+        old, route = ranks_of(client), f"{several.url('http')}/v2"
+        config = http.get(f"{route}/models/llama/config").json()
         config["parameters"]["max_running"]["string_value"] = "200"
         body = {"parameters": {"config": json.dumps(config)}}
-        http.post(f"{route}/repository/models/gpt-2.0/load", json=body).raise_for_status()
-        wait_for(lambda: are_gone([old]))
-        zoo["gpt2"].judge.check("full", [5], client.generate([5], "full", max_tokens=3, **GREEDY))
+        http.post(f"{route}/repository/models/llama/load", json=body).raise_for_status()
+        wait_for(lambda: are_gone(old))
+        zoo["llama"].judge.check("full", [5], client.generate([5], "full", max_tokens=3, **GREEDY))
         metrics = http.get(f"http://127.0.0.1:{several.metrics_port}/metrics").text
     for name in LOADED:
         assert f'nv_inference_request_success{{model="{name}"' in metrics

@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 
 .PHONY: setup demo lint test bench bench-adapters bench-admission bench-memory bench-images
-.PHONY: bench-reuse perf-analyzer install-check gpu-check
+.PHONY: bench-reuse bench-latency bench-scaling bench-perplexity perf-analyzer install-check gpu-check
 
 setup: .venv/installed
 
@@ -29,7 +29,16 @@ test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 bench: setup
-	$(BIN)/python -m benchmarks.standard
+	$(BIN)/python -m benchmarks.standard $(ARGS)
+
+bench-latency: setup
+	$(BIN)/python -m benchmarks.latency
+
+bench-scaling: setup
+	$(BIN)/python -m benchmarks.scaling
+
+bench-perplexity: setup
+	$(BIN)/python -m benchmarks.perplexity
 
 bench-adapters: setup
 	$(BIN)/python -m benchmarks.many_adapters

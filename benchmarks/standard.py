@@ -1,66 +1,93 @@
-"""The standard workload through the real server, beside PEFT's own mixed batch."""
+"""The standard workload through the real server, beside the machine's limit and the peers."""
 
 import argparse
-import asyncio
 import statistics
 import tempfile
-import time
+from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 
-import peft
 import psutil
-import torch
-import transformers
+from matplotlib.figure import Figure
 
-from benchmarks import workload
-from benchmarks.workload import MIXES, NEW_TOKENS
+from benchmarks import machine, peers, workload
+from benchmarks.workload import MIXES, MODEL, Timer
 from examples.local_server import local_server
-from loraplex_client import AsyncClient
+from loraplex.models.download import locate_model
+from loraplex.models.families import read_config
+from loraplex_client import Client
+
+OURS, INT8, LIMIT = "Loraplex", "Loraplex int8", "the machine's limit"
+F16, Q8 = "llama.cpp f16", "llama.cpp q8_0"
+TITLES = {
+    "base": "no adapter",
+    "one": "one adapter",
+    "distinct": "32 adapters",
+    "single": "one request",
+}
+# mix, ours, the other, and the least ratio
+TARGETS = [
+    ("distinct", OURS, "PEFT", 6),
+    ("base", OURS, LIMIT, 0.7),
+    ("base", OURS, F16, 1.3),
+    ("base", OURS, Q8, 1.3),
+    ("single", OURS, LIMIT, 0.6),
+    ("single", OURS, F16, 1.2),
+    ("single", INT8, Q8, 1.6),
+]
+
+Speeds = dict[str, dict[str, float]]  # by engine and mix
 
 
-async def time_loraplex(url: str, runs: int) -> dict[str, float]:
-    async with AsyncClient(url) as client:
-
-        async def run(adapters: list[str | None]) -> float:
-            start = time.perf_counter()
-            answers = await asyncio.gather(
-                *(
-                    client.generate(workload.fresh_prompt(), a, **workload.SAMPLING)
-                    for a in adapters
+def measure(timers: dict[str, Timer], rounds: int) -> Speeds:
+    """The engines take turns, so that a slow spell of the machine touches them all."""
+    config, rates = read_config(locate_model(MODEL)), []
+    runs: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in timers}
+    for timer in timers.values():
+        timer(MIXES["distinct"], 2)
+    for turn in range(rounds):
+        rates.append(machine.measure())
+        for name, timer in timers.items():
+            for mix, adapters in MIXES.items():
+                # A peer takes up to a minute over these, so it does them once.
+                is_slow = name not in (OURS, INT8) and (
+                    name == "PEFT" or mix in ("one", "distinct")
                 )
-            )
-            return sum(len(answer.token_ids) for answer in answers) / (time.perf_counter() - start)
+                if not is_slow or turn == rounds // 2:
+                    runs[name][mix].append(timer(adapters))
+    typical = machine.Rates(*map(statistics.median, zip(*rates, strict=True)))
+    print(
+        f"\nsgemm: {typical.flops / 1e9:.0f} GFLOP/s. Reading: {typical.bandwidth / 1e9:.0f} GB/s"
+    )
+    speeds = {name: {mix: statistics.median(runs[name][mix]) for mix in MIXES} for name in timers}
+    return speeds | {LIMIT: machine.limits(config, typical)}
 
-        await run(MIXES["distinct"])
-        # The mixes take turns, so that a slow spell of the machine touches them all.
-        rounds = [
-            {mix: await run(adapters) for mix, adapters in MIXES.items()} for _ in range(runs)
-        ]
-    return {mix: statistics.median(speeds[mix] for speeds in rounds) for mix in MIXES}
+
+def report(speeds: Speeds) -> None:
+    print(f"\n{'output tokens/s':20}" + "".join(f"{mix:>10}" for mix in MIXES))
+    for name, row in speeds.items():
+        print(f"{name:20}" + "".join(f"{row[mix]:10.0f}" for mix in MIXES))
+    distinct = speeds[OURS]["distinct"]
+    print(f"\ndistinct / our base: {distinct / speeds[OURS]['base']:.2f} (target: 0.85)")
+    others = [name for name in speeds if name not in (OURS, INT8, LIMIT)]
+    best = sorted(others, key=lambda name: speeds[name]["distinct"])[-1:]
+    for mix, ours, other, least in [*(("distinct", OURS, name, 3) for name in best), *TARGETS]:
+        if other in speeds:
+            ratio = speeds[ours][mix] / speeds[other][mix]
+            print(f"{mix}, {ours} / {other}: {ratio:.2f} (target: {least})")
 
 
-def time_peft(folder: Path) -> dict[str, float]:
-    base = transformers.AutoModelForCausalLM.from_pretrained(workload.MODEL, dtype=torch.float32)
-    first, *others = workload.NAMES
-    model = peft.PeftModel.from_pretrained(base, folder / first, adapter_name=first)
-    for name in others:
-        model.load_adapter(folder / name, adapter_name=name)
-
-    def run(adapters: list[str | None], new_tokens: int) -> float:
-        prompts = torch.tensor([workload.fresh_prompt() for _ in adapters])
-        start = time.perf_counter()
-        model.generate(
-            input_ids=prompts,
-            attention_mask=torch.ones_like(prompts),
-            adapter_names=[adapter or "__base__" for adapter in adapters],
-            do_sample=False,
-            max_new_tokens=new_tokens,
-            min_new_tokens=new_tokens,
-        )
-        return len(adapters) * new_tokens / (time.perf_counter() - start)
-
-    run(MIXES["distinct"], 2)
-    return {mix: run(adapters, NEW_TOKENS) for mix, adapters in MIXES.items()}
+def draw(speeds: Speeds, path: Path) -> None:
+    figure, names = Figure(figsize=(9, 2.6), layout="constrained"), list(speeds)[-2::-1]
+    for axes, (mix, title) in zip(figure.subplots(1, 4, sharey=True), TITLES.items(), strict=True):
+        colours = ["#1f6fb2" if name in (OURS, INT8) else "#b0b7bd" for name in names]
+        values = [speeds[name][mix] for name in names]
+        axes.bar_label(axes.barh(names, values, color=colours), fmt="%.0f", padding=2)
+        widest = max(speeds[name][mix if mix == "single" else "base"] for name in names)
+        axes.set(title=title, xticks=[], xlim=(0, 1.25 * widest))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.supxlabel("output tokens per second", fontsize="medium")
+    figure.savefig(path, dpi=110)
 
 
 def peak_memory(pid: int) -> int:
@@ -70,43 +97,44 @@ def peak_memory(pid: int) -> int:
     return sum(int(status.split("VmHWM:")[1].split()[0]) * 1024 for status in statuses)
 
 
-async def fill_pool(url: str) -> None:
-    """Touches the whole pool, which the standard workload alone does not."""
-    async with AsyncClient(url) as client:
-        info = await client.info()
-        length = 16 * info["pages"] // 64
-        prompts = [
-            workload.fresh_prompt() * (length // workload.PROMPT_TOKENS + 1) for _ in range(64)
-        ]
-        await asyncio.gather(*(client.generate(p, max_tokens=64, ignore_eos=True) for p in prompts))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3, help="of each mix; the median is reported")
-    parser.add_argument("--no-peft", action="store_true", help="measure only Loraplex's speed")
+    parser.add_argument("--runs", type=int, default=5, help="of each mix; the median is reported")
+    parser.add_argument("--no-peft", action="store_true")
+    parser.add_argument("--adapters", type=Path, help="keep the adapters here, for the peers")
+    for flag in ("--vllm", "--llama-cpp-f16", "--llama-cpp-q8"):
+        parser.add_argument(flag, metavar="URL")
+    parser.add_argument("--chart", type=Path, metavar="FILE")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        workload.write_adapters(Path(scratch))
-        with local_server(workload.MODEL, Path(scratch), "--memory=1GiB", "--device=cpu") as server:
-            speeds = {"Loraplex": asyncio.run(time_loraplex(server.url, args.runs))}
-            memory = peak_memory(server.pid)
-            if not args.no_peft:
-                asyncio.run(fill_pool(server.url))
-                full_memory = peak_memory(server.pid)
+    with ExitStack() as stack:
+        folder = args.adapters or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        workload.write_adapters(folder)
+        if not args.runs:
+            return
+        servers = {
+            name: stack.enter_context(local_server(MODEL, folder, "--memory=1GiB", *flags))
+            for name, flags in {
+                OURS: ["--device=cpu"],
+                INT8: ["--device=cpu", "--quantize=int8"],
+            }.items()
+        }
+        timers = {name: workload.loraplex_timer(server.url) for name, server in servers.items()}
+        urls = {F16: args.llama_cpp_f16, Q8: args.llama_cpp_q8}
+        timers |= {name: peers.llama_cpp_timer(url) for name, url in urls.items() if url}
+        if args.vllm:
+            timers["vLLM"] = peers.vllm_timer(args.vllm)
         if not args.no_peft:
-            speeds["PEFT"] = time_peft(Path(scratch))
-
-    print(f"\n{'output tokens/s':16}" + "".join(f"{mix:>10}" for mix in MIXES))
-    for name, row in speeds.items():
-        print(f"{name:16}" + "".join(f"{row[mix]:10.0f}" for mix in MIXES))
-    ours = speeds["Loraplex"]
-    print(f"\ndistinct / our base: {ours['distinct'] / ours['base']:.2f} (target: 0.7 or more)")
-    print(f"server's peak memory: {memory / 1e9:.2f} GB (target: under 2.5)")
-    if not args.no_peft:
-        print(f"  and with the pool then filled: {full_memory / 1e9:.2f} GB")
-        ratio = ours["distinct"] / speeds["PEFT"]["distinct"]
-        print(f"distinct / PEFT's: {ratio:.1f} (target: 6 or more)")
+            timers["PEFT"] = peers.peft_timer(MODEL, folder)
+        report(speeds := measure(timers, args.runs))
+        with Client(servers[OURS].url) as client:
+            info = client.info()
+        used = info["cached_pages"] + info["adapter_pages"]
+        print(
+            f"server's peak memory: {peak_memory(servers[OURS].pid) / 1e9:.2f} GB (target: under "
+            f"2.5), with {used / info['pages']:.0%} of the pool in use"
+        )
+    if args.chart:
+        draw(speeds, args.chart)
 
 
 if __name__ == "__main__":

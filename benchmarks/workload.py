@@ -1,30 +1,54 @@
 """The standard workload: 32 requests at once, each 64 random tokens in and 64 greedy tokens out."""
 
+import asyncio
 import random
+import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 from benchmarks.random_adapters import write_adapter
 from loraplex.models.download import locate_model
+from loraplex_client import AsyncClient
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_REQUESTS, PROMPT_TOKENS, NEW_TOKENS, RANK = 32, 64, 64, 16
 VOCAB_SIZE = 49152
 SAMPLING = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
 
+Mix = Sequence[str | None]  # each request's adapter
 NAMES = [f"adapter-{i}" for i in range(NUM_REQUESTS)]
-MIXES: dict[str, list[str | None]] = {
+MIXES: dict[str, Mix] = {
     "base": [None] * NUM_REQUESTS,
     "one": [NAMES[0]] * NUM_REQUESTS,
-    "distinct": [*NAMES],
+    "distinct": NAMES,
     "single": [NAMES[0]],
 }
 
 
-def write_adapters(folder: Path) -> None:
-    model = locate_model(MODEL)
+class Timer(Protocol):
+    def __call__(self, mix: Mix, new_tokens: int = NEW_TOKENS) -> float:
+        """Sends those requests at once, and returns the output tokens each second."""
+
+
+def write_adapters(folder: Path, model: str = MODEL) -> None:
+    located = locate_model(model)
     for seed, name in enumerate(NAMES):
-        write_adapter(folder / name, model, RANK, seed)
+        if not (folder / name).exists():
+            write_adapter(folder / name, located, RANK, seed)
 
 
-def fresh_prompt() -> list[int]:
-    return random.choices(range(100, VOCAB_SIZE), k=PROMPT_TOKENS)
+def fresh_prompt(length: int = PROMPT_TOKENS) -> list[int]:
+    return random.choices(range(100, VOCAB_SIZE), k=length)
+
+
+def loraplex_timer(url: str, prompt_tokens: int = PROMPT_TOKENS) -> Timer:
+    async def run(mix: Mix, new_tokens: int) -> float:
+        async with AsyncClient(url) as client:
+            await client.is_ready()
+            sampling, start = SAMPLING | {"max_tokens": new_tokens}, time.perf_counter()
+            asks = (client.generate(fresh_prompt(prompt_tokens), a, **sampling) for a in mix)
+            answers = await asyncio.gather(*asks)
+            return sum(len(answer.token_ids) for answer in answers) / (time.perf_counter() - start)
+
+    return lambda mix, new_tokens=NEW_TOKENS: asyncio.run(run(mix, new_tokens))

@@ -123,6 +123,12 @@ class Settings:
         "TYPE",
         "auto (as stored), float32, bfloat16 or float16. CPU arithmetic is always float32",
     )
+    quantize: str | None = _setting(
+        None,
+        _one_of("int8"),
+        "int8",
+        "round the base model's matrices to 8 bits, which changes its answers (default: none)",
+    )
     tensor_parallel: int = _setting(
         1,
         parse_count,
@@ -167,7 +173,7 @@ class Settings:
         "the part of the machine that memory, host_cache and threads take by default (default: 1)",
     )
     max_batch_tokens: int | None = _setting(
-        None, parse_count, "N", "tokens in one step (default: 512 on the CPU, 4096 on a GPU)"
+        None, parse_count, "N", "tokens in one step (default: 256 on the CPU, 4096 on a GPU)"
     )
     prefix_cache: str = _setting(
         "on",
@@ -200,11 +206,12 @@ class Settings:
     max_running: int | None = _setting(
         None, parse_count, "N", "requests that may run at once (default: all that the pool holds)"
     )
-    prefill_share: float = _setting(
-        1.0,
+    prefill_share: float | None = _setting(
+        None,
         _parse_share,
         "FRACTION",
-        "the part of max_batch_tokens that prompts may take while others decode (default: 1)",
+        "the part of max_batch_tokens that prompts may take while others decode (default: 1 on a "
+        "GPU, and on the CPU what makes the step about three times as long)",
     )
     timeout: float = _setting(
         600.0,

@@ -58,3 +58,14 @@ def test_cpu_matmul_keeps_stored_weights_and_ignores_neighbouring_rows(dtype, sh
     for rows in range(1, 30):
         assert torch.equal(kernels.matmul(x[:rows], linear), whole[:rows])
     assert torch.equal(kernels.embed(linear.weight, torch.arange(shape[0])), weight.float())
+
+
+@pytest.mark.parametrize("rows", [1, 2, 11, 140])
+def test_int8_matmul(kernels, rows):
+    whole, scales = torch.randint(-127, 128, (333, 130), dtype=torch.int8), torch.rand(333) / 100
+    x, bias = randn(kernels, rows, 130), randn(kernels, 333)
+    packed = kernels.pack(whole.to(kernels.device))
+    actual = kernels.matmul(x, Linear(packed, bias, 130, (333,), 0, scales.to(kernels.device)))
+    expected = x.cpu().double() @ (whole * scales[:, None].double()).T + bias.cpu()
+    assert packed.dtype == torch.int8
+    assert relative_error(actual, expected) <= TOLERANCE[kernels.dtype]

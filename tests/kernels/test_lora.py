@@ -94,4 +94,4 @@ def test_an_adapter_takes_about_its_own_size(rank):
     lora = LoraWeights(torch.ones(rank, 576).bfloat16(), torch.ones(1536, rank).bfloat16(), 1.0)
     tiled = tile_adapter(dict.fromkeys(range(90), lora), 90, page)
     size = 90 * (lora.a.nbytes + lora.b.nbytes)
-    assert size <= tiled.pages.nbytes <= 1.07 * size + page.num_bytes
+    assert size <= len(tiled.pages) * tiled.page_bytes <= 1.07 * size + page.num_bytes

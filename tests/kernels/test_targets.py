@@ -10,15 +10,18 @@ from pathlib import Path
 
 import pytest
 
-# An A10's, the least among the GPUs from sm_80 on.
-SHARED_MEMORY = 99 * 1024
+# In KiB. For sm_80 it is an A10's, the least among the GPUs that run that code.
+SHARED_MEMORY = {"80": 99, "90": 227, "100": 227, "gfx942": 64}
+PRODUCTS = ("_shrink", "_expand", "_attend", "_multiply_int8")
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("capability", ["80", "90"])
-def test_every_gpu_kernel_compiles(capability, dtype):
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    [("80", "float16"), *((arch, "bfloat16") for arch in ("80", "90", "100", "gfx942"))],
+)
+def test_every_gpu_kernel_compiles(arch, dtype):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_kernels", capability, dtype]
+    command = [sys.executable, "-m", "tests.support.compile_kernels", arch, dtype]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     variants = [json.loads(line) for line in done.stdout.splitlines()]
@@ -26,9 +29,10 @@ def test_every_gpu_kernel_compiles(capability, dtype):
     sources = "".join(p.read_text() for p in Path("backend/loraplex/kernels/triton").glob("*.py"))
     assert {variant["name"] for variant in variants} == set(re.findall(r"(?m)^ +(_\w+)\[", sources))
     for variant in variants:
-        assert variant["cubin"] > 0
-        assert variant["shared"] <= SHARED_MEMORY or capability == "90", variant
-        assert variant["mma"] == (variant["name"] in ("_shrink", "_expand", "_attend")), variant
+        assert variant["bytes"] > 0
+        assert variant["shared"] <= SHARED_MEMORY[arch] * 1024, variant
+        assert variant["mma"] == (variant["name"] in PRODUCTS), variant
+        assert arch not in ("80", "90") or variant["spilt"] == 0, variant
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
@@ -39,7 +43,7 @@ def test_cpu_kernels_on_narrower_vectors(cpu, features):
     if "avx2" in features and "avx2" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("this CPU has no AVX2")
     env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
-    files = [f"tests/kernels/test_{name}.py" for name in ("lora", "attention", "dense")]
+    files = [f"tests/kernels/test_{name}.py" for name in ("lora", "attention", "dense", "fused")]
     command = [sys.executable, "-m", "pytest", "-q", "-k", "cpu", "-p", "no:cacheprovider", *files]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]

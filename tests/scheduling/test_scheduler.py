@@ -5,6 +5,7 @@ from unittest.mock import ANY
 
 import pytest
 
+from loraplex.scheduling.admission import Pace
 from loraplex.scheduling.pages import AdapterNeed
 from tests.support.scheduling import add, make, spans, step
 
@@ -19,6 +20,29 @@ def test_a_long_prompt_is_chunked_behind_the_decodes():
     assert spans(step(scheduler)) == [(short, 3, 4), (long, 0, 7)]
     assert spans(step(scheduler)) == [(short, 4, 5), (long, 7, 14)]
     assert spans(step(scheduler)) == [(short, 5, 6), (long, 14, 16), (later, 0, 2)]
+
+
+def test_prompts_are_paced_only_for_a_stream_and_more_as_their_attention_grows():
+    for streamed, counts in [(False, [199, 199]), (True, [36, 18])]:
+        scheduler = make(pages=200, budget=200)
+        scheduler.pace = Pace(attention_span=36)
+        add(scheduler, 1, streamed=streamed)
+        step(scheduler)
+        add(scheduler, 500)
+        pieces = [step(scheduler).pieces[1] for _ in counts]
+        assert [piece.end - piece.start for piece in pieces] == counts
+
+
+def test_a_cold_adapter_is_uploaded_a_step_ahead_only_while_others_decode():
+    scheduler = make()
+    scheduler.uploads_ahead = True
+    first = add(scheduler, 2, A)
+    assert spans(step(scheduler)) == [(first, 0, 2)]
+    cold, warm, also_cold = add(scheduler, 2, B), add(scheduler, 2, A), add(scheduler, 2, A, B)
+    plan = step(scheduler)
+    assert (spans(plan), plan.early) == ([(first, 2, 3), (warm, 0, 2)], (cold, also_cold))
+    plan = step(scheduler)
+    assert (spans(plan)[2:], plan.early) == ([(cold, 0, 2), (also_cold, 0, 2)], ())
 
 
 def test_the_youngest_is_preempted_and_comes_back_first():
@@ -75,11 +99,11 @@ def test_a_pinned_adapter_gives_way_only_to_what_could_not_otherwise_run():
     step(scheduler)
     scheduler.remove(user)
     first, second, huge = add(scheduler, 1, A), add(scheduler, 1, B), add(scheduler, 30)
-    assert step(scheduler) == (((first, 0, 1, ANY, ANY, ()),), ())
+    assert step(scheduler) == (((first, 0, 1, ANY, ANY, ()),), (), ())
     scheduler.remove(first)
-    assert step(scheduler) == (((second, 0, 1, ANY, ANY, ()),), ("a",))
+    assert step(scheduler) == (((second, 0, 1, ANY, ANY, ()),), ("a",), ())
     scheduler.remove(second)
-    assert step(scheduler) == (((huge, 0, 30, ANY, ANY, ()),), ("b", "pin"))
+    assert step(scheduler) == (((huge, 0, 30, ANY, ANY, ()),), ("b", "pin"), ())
 
 
 def test_a_mix_spares_its_own_resident_part():
@@ -102,6 +126,7 @@ def test_under_churn_no_page_has_two_owners_and_all_finish(seed):
         "prefill_share": draw.choice([1, 0.1]),
     }
     scheduler = make(pages=15, budget=draw.choice([1, 5, 40]), **rules)
+    scheduler.pace, scheduler.uploads_ahead = draw.choice([None, Pace(0.5)]), draw.random() < 0.5
     ends, arrivals, placed = {}, 60, {}
     for _ in range(5000):
         if arrivals and draw.random() < 0.3:
@@ -109,6 +134,7 @@ def test_under_churn_no_page_has_two_owners_and_all_finish(seed):
             sequence = add(
                 scheduler, draw.randint(1, 20), *draw.sample([A, B, PIN], draw.randint(0, 2))
             )
+            sequence.streamed = draw.random() < 0.5
             ends[sequence] = len(sequence.token_ids) + draw.randint(1, 16)
         plan = step(scheduler)
         assert sum(p.end - p.start for p in plan.pieces) <= scheduler.max_batch_tokens
@@ -116,7 +142,13 @@ def test_under_churn_no_page_has_two_owners_and_all_finish(seed):
         assert len(scheduler.running) <= (rules["max_running"] or 15)
         for digest in plan.evicted:
             del placed[digest]
+        in_flight = {}
+        for sequence in plan.early:
+            for need, pages in zip(sequence.adapters, sequence.adapter_pages, strict=True):
+                if need.digest not in placed:
+                    in_flight[need.digest] = placed[need.digest] = pages
         for piece in plan.pieces:
+            assert not any(need.digest in in_flight for need in piece.sequence.adapters)
             assert piece.start < piece.end <= 4 * len(piece.pages)
             for need, pages in zip(piece.sequence.adapters, piece.adapter_pages, strict=True):
                 assert placed.setdefault(need.digest, pages) == pages

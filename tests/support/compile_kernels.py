@@ -5,7 +5,10 @@ Prints one JSON line for each variant.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -16,7 +19,21 @@ from triton.runtime.jit import JITFunction, mangle_type
 from loraplex.kernels.batching import Run, build_batch
 from loraplex.kernels.layout import GELU, Attention, Linear, Norm, PageShape, Pool
 from loraplex.kernels.tiling import tile_adapter
+from loraplex.kernels.triton import attention
 from loraplex.kernels.triton.backend import TritonKernels
+
+
+def describe(compiled):
+    facts, code = {"shared": compiled.metadata.shared}, compiled.asm
+    if "hsaco" in code:
+        return facts | {"bytes": len(code["hsaco"]), "mma": "v_mfma" in code["amdgcn"]}
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(code["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    spilt = sum(int(re.search(rf"{kind}:(\d+)", usage)[1]) for kind in ("STACK", "LOCAL"))
+    return facts | {"bytes": len(code["cubin"]), "mma": "mma" in code["ptx"], "spilt": spilt}
 
 
 def compile_instead_of_launching(target):
@@ -35,10 +52,7 @@ def compile_instead_of_launching(target):
             seen.add(key)
             source = ASTSource(kernel, signature, constants, attributes)
             compiled = triton.compile(source, target=target, options=options)
-            facts = {"cubin": len(compiled.asm["cubin"]), "shared": compiled.metadata.shared}
-            print(
-                json.dumps({"name": kernel.__name__, "mma": "mma" in compiled.asm["ptx"]} | facts)
-            )
+            print(json.dumps({"name": kernel.__name__} | describe(compiled)))
 
     JITFunction.run = run
 
@@ -47,6 +61,7 @@ def launch_everything(dtype):
     kernels = TritonKernels(torch.device("cpu"), dtype)
     pool = Pool(PageShape(32, 8, 128, dtype), 1, kernels.device)
     adapter = tile_adapter({}, 3, pool.page).place(pool, [])
+    whole = torch.empty(4096, 4096, dtype=torch.int8)
     for lengths in kernels.warm_up_steps:
         batch = build_batch([Run([0] * n, 0, [0] * n, adapter) for n in lengths], kernels, 4)
         x, qkv = (torch.empty(sum(lengths), width, dtype=dtype) for width in (4096, 6144))
@@ -54,10 +69,17 @@ def launch_everything(dtype):
         kernels.rescale(qkv, qkv, (4096, 1024, 1024), 0, batch.lora, pool)
         kernels.add_lora(qkv, x, Linear(x, None, 4096, (4096, 1024, 1024), 0), batch.lora, pool)
         q = kernels.rotate_and_store(qkv, x.float(), x.float(), 1e-5, pool.kv[0], batch.attention)
-        kernels.attention(q, pool.kv[0], batch.attention, Attention(0.1, 4096, 50.0, x.float()))
+        for form in (Attention(0.1), Attention(0.1, 4096, 50.0, x.float())):
+            kernels.attention(q, pool.kv[0], batch.attention, form)
         kernels.activate(qkv, GELU)
+        kernels.matmul(x, Linear(whole, x[0], 4096, (4096,), 0, x[0].float()))
 
 
 if __name__ == "__main__":
-    compile_instead_of_launching(GPUTarget("cuda", int(sys.argv[1]), 32))
+    arch = sys.argv[1]
+    attention._is_before_hopper = lambda _: arch == "80"
+    is_amd = arch.startswith("gfx")
+    compile_instead_of_launching(
+        GPUTarget("hip", arch, 64) if is_amd else GPUTarget("cuda", int(arch), 32)
+    )
     launch_everything(getattr(torch, sys.argv[2]))

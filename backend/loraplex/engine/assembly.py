@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from loraplex.adapters.reader import AdapterReader
 from loraplex.adapters.store import AdapterStore
 from loraplex.adapters.text import TextReader
 from loraplex.images.encoder import Encoder
+from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.config import ModelConfig
 from loraplex.models.download import locate_model
@@ -24,6 +25,9 @@ from loraplex.models.tokenizer import TextRules
 from loraplex.models.tower import Tower
 from loraplex.ranks import resources
 from loraplex.ranks.loading import RankPlan, load_rank
+from loraplex.scheduling.admission import Admission, Pace
+from loraplex.scheduling.pages import PageTable
+from loraplex.scheduling.scheduler import Scheduler
 from loraplex.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -61,12 +65,24 @@ def assemble(settings: Settings, device_name: str, sharers: int) -> Assembly:
     capacity = resources.host_cache_bytes(settings, plan.device) // sharers
     store = AdapterStore(reader, resources.worker_pool("loader", 4), capacity)
     library = Library(catalog, store, resources.worker_pool("download", 4))
-    max_batch_tokens = settings.max_batch_tokens or (512 if plan.device.type == "cpu" else 4096)
+    max_batch_tokens = settings.max_batch_tokens or (256 if plan.device.type == "cpu" else 4096)
     image_bytes = resources.image_cache_bytes(settings, plan.device) // sharers
     encoder = Encoder(tower, kernels, plan.threads, image_bytes) if tower else None
     return Assembly(
         settings, config, forward, text, library, encoder, plan.threads, max_batch_tokens
     )
+
+
+def make_scheduler(parts: Assembly) -> Scheduler:
+    settings, config, forward = parts.settings, parts.config, parts.forward
+    admission = Admission(**{f.name: getattr(settings, f.name) for f in fields(Admission)})
+    pace = None
+    if settings.prefill_share is None and forward.pool.pages.is_cpu:
+        in_layer = sum(p.in_features * p.out_features for p in config.projections if p.layer == 0)
+        # A position takes two products, which run at about two thirds of a matmul's rate.
+        pace = Pace(in_layer / (3 * config.num_heads * config.head_dim))
+    pages, ahead = PageTable(forward.num_pages), forward.side_stream is not None
+    return Scheduler(pages, PAGE_TOKENS, parts.max_batch_tokens, admission, pace, ahead)
 
 
 def _load_tower(plan: RankPlan, checkpoint: Checkpoint) -> Tower:

@@ -7,13 +7,13 @@ import queue
 import threading
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 from loraplex.adapters.selection import Selection
 from loraplex.adapters.store import Claim
-from loraplex.engine.assembly import assemble
+from loraplex.engine.assembly import assemble, make_scheduler
 from loraplex.engine.intake import Intake, Prepared, read_sampling
 from loraplex.engine.request import Output, Request, Update
 from loraplex.engine.residents import Residents, needs_of
@@ -26,11 +26,8 @@ from loraplex.errors import (
     as_loraplex_error,
     shown,
 )
-from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.runner import Result, run_step
-from loraplex.scheduling.admission import Admission
-from loraplex.scheduling.pages import PageTable
-from loraplex.scheduling.scheduler import Piece, Plan, Scheduler, Sequence
+from loraplex.scheduling.scheduler import Piece, Plan, Sequence
 from loraplex.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -75,9 +72,7 @@ class Engine:
         self._settings = settings
         self._parts = parts = assemble(settings, device, sharers)
         self._intake = Intake(parts)
-        pages = PageTable(parts.forward.num_pages)
-        admission = Admission(**{f.name: getattr(settings, f.name) for f in fields(Admission)})
-        self._scheduler = Scheduler(pages, PAGE_TOKENS, parts.max_batch_tokens, admission)
+        self._scheduler = make_scheduler(parts)
         self._inbox: queue.SimpleQueue[_Job | _Ready | _Abort | _Dropped] = queue.SimpleQueue()
         self._door = threading.Lock()
         self._accepted: set[Request] = set()  # the jobs, and those still in the inbox
@@ -270,6 +265,9 @@ class Engine:
             return
         works = [self._samples[p.sequence].works(p, self._residents) for p in plan.pieces]
         flat = [work for own in works for work in own]
+        for sequence in plan.early:
+            if selection := self._samples[sequence].prepared.selection:
+                self._residents.place_ahead(selection, sequence.adapter_pages)
         results = iter(run_step(self._parts.forward, flat))
         num_adapters = len({work.run.adapter for work in flat} - {None})
         self._most_adapters = max(self._most_adapters, num_adapters)

@@ -50,6 +50,11 @@ class Residents:
             blended = self._blends[terms] = self._forward.blend(terms)
         return blended
 
+    def place_ahead(self, selection: Selection, pages: Sequence[Sequence[int]]) -> None:
+        for (adapter, _), own in zip(selection.terms, pages, strict=True):
+            if adapter.digest not in self._placed:
+                self._placed[adapter.digest] = self._forward.place_ahead(adapter.adaptation, own)
+
     def _place(self, adapter: Adapter, pages: Sequence[int]) -> DeviceAdapter:
         if adapter.digest not in self._placed:
             self._placed[adapter.digest] = self._forward.place(adapter.adaptation, pages)

@@ -22,7 +22,9 @@ class Sample:
     def __init__(self, prepared: Prepared, index: int, settings: Settings) -> None:
         request, params, tokenizer = prepared.request, prepared.params, prepared.tokenizer
         self.prepared = prepared
-        self.sequence = Sequence(list(prepared.prompt), needs_of(prepared.selection), request)
+        self.sequence = Sequence(
+            list(prepared.prompt), needs_of(prepared.selection), request, request.stream
+        )
         self.finished = False
         self._index = index
         self._digest = prepared.selection.digest if prepared.selection else ""

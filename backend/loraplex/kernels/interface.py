@@ -38,7 +38,8 @@ class Kernels(ABC):
 
     def pack(self, weight: torch.Tensor) -> torch.Tensor:
         """A copy of an [out, in] matrix, where it is now, laid out for `matmul` and `embed`."""
-        return weight.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        dtype = self.dtype if weight.is_floating_point() else weight.dtype
+        return weight.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
     def pack_base(self, weight: torch.Tensor) -> torch.Tensor:
         """As `pack`, for a matrix that stays on the device for as long as this back end lives."""
@@ -49,8 +50,18 @@ class Kernels(ABC):
         return packed[token_ids]
 
     def matmul(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
-        """x @ weight.T + bias"""
-        return functional.linear(x, linear.weight, linear.bias)
+        """x @ weight.T * scales + bias"""
+        weight = linear.weight if linear.scales is None else linear.weight * linear.scales[:, None]
+        return functional.linear(x, weight, linear.bias)
+
+    def project(
+        self, x: torch.Tensor, linear: Linear, batch: LoraBatch | None, pool: Pool
+    ) -> torch.Tensor:
+        """`matmul` and then `add_lora`, which a back end may fuse."""
+        y = self.matmul(x, linear)
+        if batch:
+            self.add_lora(y, x, linear, batch, pool)
+        return y
 
     @abstractmethod
     def tile_tokens(self, group_size: int, longest_run: int) -> int:

@@ -118,6 +118,7 @@ class Linear:
     in_features: int
     widths: tuple[int, ...]  # at most three, as for q, k and v
     first_target: int  # slice i is target first_target + i
+    scales: torch.Tensor | None = None  # if the weight is int8: one for each output, in fp32
 
 
 @dataclass(frozen=True)

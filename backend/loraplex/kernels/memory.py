@@ -29,8 +29,11 @@ class Arena:
     def __init__(self) -> None:
         self._room = torch.empty(0, dtype=torch.uint8)
 
+    def take(self, num_bytes: int) -> torch.Tensor:
+        if num_bytes > len(self._room):
+            self._room = reserve(max(num_bytes, _ARENA_BYTES))
+        taken, self._room = self._room[:num_bytes], self._room[-(-num_bytes // 64) * 64 :]
+        return taken
+
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.nbytes > len(self._room):
-            self._room = reserve(max(tensor.nbytes, _ARENA_BYTES))
-        taken, self._room = self._room[: tensor.nbytes], self._room[-(-tensor.nbytes // 64) * 64 :]
-        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return self.take(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -1,7 +1,7 @@
 """Runs a back end and the reference on the same random inputs, for start-up checks and tests."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -107,7 +107,13 @@ class AttentionProbe:
 
 
 def check_kernels(
-    kernels: Kernels, num_heads: int, num_kv_heads: int, head_dim: int, *, alibi: bool = False
+    kernels: Kernels,
+    num_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    *,
+    alibi: bool = False,
+    int8: bool = False,
 ) -> None:
     """Raises unless every operation agrees with the reference, at the model's own head shape."""
     generator = torch.Generator().manual_seed(0)
@@ -125,7 +131,8 @@ def check_kernels(
     ]
     owners = [0, 1, None, 1] * 10
     y, x, weight = draw(len(owners), sum(widths)), draw(len(owners), depth), draw(depth)
-    affines, matrix = {1: draw(2, widths[1])}, draw(50, depth)
+    affines, matrix, scales = {1: draw(2, widths[1])}, draw(50, depth), draw(50)
+    whole = (50 * matrix).clamp(-127, 127).to(torch.int8)
     attention = AttentionProbe(
         [(70, 3), (1, 1)], num_heads, num_kv_heads, head_dim, 50, True, alibi=alibi
     )
@@ -137,6 +144,9 @@ def check_kernels(
         page = PageShape(2, num_kv_heads, head_dim, backend.dtype)
         norm = Norm(weight.to(backend.device), None, 1e-6)
         linear = Linear(backend.pack(here(matrix)), None, depth, (len(matrix),), 0)
+        if int8:
+            packed = backend.pack(whole.to(backend.device))
+            linear = replace(linear, weight=packed, scales=scales.to(backend.device))
         return {
             "matmul": backend.matmul(here(x), linear),
             "LoRA": apply_adapters(backend, y, x, widths, adapters, owners, page, affines),

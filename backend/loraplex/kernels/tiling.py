@@ -1,8 +1,9 @@
 """Cuts an adapter's matrices into the tiles and the table that the kernels read."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from loraplex.kernels.memory import reserve
 _TILE_ALIGN = 64
 # The bits that are all set in NaN and infinity.
 _EXPONENTS = {torch.float32: 0x7F800000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
+
+Copying = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,25 @@ class NotFiniteError(ValueError):
 class TiledAdapter:
     """An adapter in host memory, ready to be copied into any free pages."""
 
-    pages: torch.Tensor  # [pages, page bytes] uint8
+    pages: Sequence[torch.Tensor]  # uint8
+    page_bytes: int
     table: np.ndarray  # as if the pages lay at the start of the pool
     tile_entries: np.ndarray  # which entries of the table are offsets of tiles
     num_targets: int
 
-    def place(self, pool: Pool, page_ids: Sequence[int]) -> "PlacedAdapter":
-        """Overwrites those pages of the pool."""
-        for page, page_id in zip(self.pages, page_ids, strict=True):
-            pool.pages[page_id].copy_(page)
-        page_bytes = pool.page.num_bytes
+    def pinned(self, device: torch.device) -> "TiledAdapter":
+        """A copy that the GPU can fetch by itself. Page by page, so that blocks are reused."""
+        with torch.cuda.device(device):
+            return replace(self, pages=[page.pin_memory() for page in self.pages])
+
+    def place(
+        self, pool: Pool, page_ids: Sequence[int], copying: Copying = nullcontext
+    ) -> "PlacedAdapter":
+        """Overwrites those pages of the pool, inside `copying`."""
+        with copying():
+            for page, page_id in zip(self.pages, page_ids, strict=True):
+                pool.pages[page_id].copy_(page, non_blocking=True)
+        page_bytes = self.page_bytes
         index, offset = np.divmod(self.table[self.tile_entries], page_bytes)
         table = self.table.copy()
         table[self.tile_entries] = np.array(page_ids, np.int64)[index] * page_bytes + offset
@@ -120,7 +132,8 @@ def tile_adapter(
     image = reserve(_round_up(plan.end, page.num_bytes))
     if (bad := cut_tiles(image.data_ptr(), cuts)) >= 0:
         raise NotFiniteError(bad)
-    return TiledAdapter(image.view(-1, page.num_bytes), table, plan.tile_entries, num_targets)
+    pages = image.view(-1, page.num_bytes).unbind()
+    return TiledAdapter(pages, page.num_bytes, table, plan.tile_entries, num_targets)
 
 
 # A tensor's shape, strides and dtype.

@@ -2,13 +2,14 @@
 
 import enum
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from loraplex.kernels.layout import Pool
-from loraplex.kernels.tiling import PlacedAdapter, TiledAdapter, mix
+from loraplex.kernels.tiling import Copying, PlacedAdapter, TiledAdapter, mix
 
 
 class Feature(enum.IntFlag):
@@ -72,16 +73,16 @@ class Adaptation:
     def num_pages(self) -> int:
         """What lives outside the pages takes its share of them all the same."""
         outside = sum(tensor.nbytes for tensor in self._outside().values())
-        return max(
-            self.least_pages, len(self.tiled.pages) + -(-outside // self.tiled.pages.shape[1])
-        )
+        return max(self.least_pages, len(self.tiled.pages) + -(-outside // self.tiled.page_bytes))
 
     @property
     def num_bytes(self) -> int:
-        return self.num_pages * self.tiled.pages.shape[1]
+        return self.num_pages * self.tiled.page_bytes
 
-    def place(self, pool: Pool, page_ids: Sequence[int]) -> "DeviceAdapter":
-        placed = self.tiled.place(pool, page_ids[: len(self.tiled.pages)])
+    def place(
+        self, pool: Pool, page_ids: Sequence[int], copying: Copying = nullcontext
+    ) -> "DeviceAdapter":
+        placed = self.tiled.place(pool, page_ids[: len(self.tiled.pages)], copying)
         copies = {key: tensor.to(pool.pages.device) for key, tensor in self._outside().items()}
         edits = (edit and edit.moved(copies) for edit in (self.embedding, self.head))
         return DeviceAdapter(placed, self.features, self.vocab_size, *edits)

@@ -1,6 +1,6 @@
 """The one decoder that every family runs on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import or_
@@ -11,6 +11,7 @@ from loraplex.kernels.batching import Batch, build_lora_batch
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Linear, Norm, Pool
 from loraplex.models.adaptation import DeviceAdapter, Feature, TableEdit
+from loraplex.models.config import Rope
 from loraplex.models.sharding import Group, Shard
 from loraplex.models.weights import Weights
 
@@ -69,7 +70,26 @@ class Decoder:
 
         Writes the step's keys and values into the pool, and never waits for the device.
         """
-        config, kernels, eps = self.config, self.kernels, self.config.norm_eps
+        return self.run_layers(self.kernels, residual, self.angles(batch), batch, pool)
+
+    def angles(self, batch: Batch[DeviceAdapter]) -> dict[Rope, torch.Tensor]:
+        """For each kind of RoPE, the tokens' cosines and then their sines."""
+        ropes = {}
+        for rope, frequencies in self._frequencies.items():
+            angles = batch.attention.positions[:, None] * frequencies
+            ropes[rope] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude
+        return ropes
+
+    def run_layers(
+        self,
+        kernels: Kernels,
+        residual: torch.Tensor,
+        ropes: Mapping[Rope, torch.Tensor],
+        batch: Batch[DeviceAdapter],
+        pool: Pool,
+    ) -> torch.Tensor:
+        """Only `kernels` touch a tensor, but for sums across ranks and Feature.QK_NORMS."""
+        config, eps = self.config, self.config.norm_eps
         features = features_of(batch)
         lora, rescaled, own_norms, own_qk_norms = (
             batch.lora if feature in features else None
@@ -77,9 +97,7 @@ class Decoder:
         )
 
         def project(x: torch.Tensor, linear: Linear) -> torch.Tensor:
-            y = kernels.matmul(x, linear)
-            if lora:
-                kernels.add_lora(y, x, linear, lora, pool)
+            y = kernels.project(x, linear, lora, pool)
             if rescaled:
                 kernels.rescale(y, y, linear.widths, linear.first_target, rescaled, pool)
             return y
@@ -95,10 +113,6 @@ class Decoder:
             update = self.group.sum(update)
             return update if norm is None else normalise(update, None, norm)
 
-        ropes = {}
-        for rope, frequencies in self._frequencies.items():
-            angles = batch.attention.positions[:, None] * frequencies
-            ropes[rope] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.magnitude
         update = None  # a block's output, which the next norm adds to the residual
         for layer, form, kv in zip(self.weights.layers, self._forms, pool.kv, strict=True):
             qkv = project(normalise(residual, update, layer.attention_norm), layer.qkv)
@@ -123,7 +137,7 @@ class Decoder:
         kernels, head, first = self.kernels, self.weights.head, adapters[0]
         hidden, gain = hidden[:, self._shard.hidden].contiguous(), self.weights.head_gain
         if first and first.head and first.head.weight is not None:
-            head = replace(head, weight=first.head.weight, widths=(first.vocab_size,))
+            head = replace(head, weight=first.head.weight, widths=(first.vocab_size,), scales=None)
             gain = first.head.gain
         logits = kernels.matmul(hidden, head)
 

@@ -1,16 +1,21 @@
 """One device's model and pool: from a step's runs to logits."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
 from loraplex.kernels.batching import Run, build_batch
+from loraplex.kernels.cpu.backend import CpuKernels
 from loraplex.kernels.layout import PAGE_TOKENS, Pool
 from loraplex.kernels.tiling import tile_adapter
 from loraplex.models.adaptation import Adaptation, DeviceAdapter, Feature, blend
 from loraplex.models.decoder import Decoder
 from loraplex.models.graphs import DecodeGraphs, replays_agree
+from loraplex.models.programs import Programs
+from loraplex.models.uploads import SideStream
 
 Runs = Sequence[Run[DeviceAdapter]]
 Groups = Sequence[list[int]]  # rows of a step. Those of a group have the same head matrix
@@ -25,16 +30,31 @@ class Forward:
         self.pool = pool
         self.num_pages = len(pool.pages)
         self.graphs: DecodeGraphs | None = None
+        is_alone = decoder.group.size == 1
+        self._programs = None
+        if isinstance(decoder.kernels, CpuKernels) and is_alone:
+            self._programs = Programs(decoder, decoder.kernels, pool)
+        self.side_stream = SideStream() if pool.pages.is_cuda and is_alone else None
 
     def adopt(self, shards: Sequence[Adaptation]) -> Adaptation:
         """Gives each rank its shard of an adapter, to keep for as long as the result lives.
 
         Unlike the other methods, it may be called from any thread.
         """
-        return shards[0]
+        (own,) = shards
+        if self.side_stream:
+            with contextlib.suppress(RuntimeError):  # without pinned memory a copy is only slower
+                return replace(own, tiled=own.tiled.pinned(self.pool.pages.device))
+        return own
 
     def place(self, adaptation: Adaptation, pages: Sequence[int]) -> DeviceAdapter:
         return adaptation.place(self.pool, pages)
+
+    def place_ahead(self, adaptation: Adaptation, pages: Sequence[int]) -> DeviceAdapter:
+        """As `place`, for an adapter that is not used before the next `tend`."""
+        if self.side_stream is None:
+            return self.place(adaptation, pages)
+        return adaptation.place(self.pool, pages, self.side_stream.copying)
 
     def blend(self, terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:
         return blend(terms)
@@ -47,7 +67,11 @@ class Forward:
             hidden = self.graphs.forward(runs)
         else:
             batch = build_batch(runs, decoder.kernels, decoder.config.group_size)
-            hidden = decoder.forward(decoder.embed(batch), batch, self.pool)
+            x = decoder.embed(batch)
+            if self._programs and self._programs.can_run(batch):
+                hidden = self._programs.forward(x, batch)
+            else:
+                hidden = decoder.forward(x, batch, self.pool)
         adapters = [run.adapter for run in runs for _ in run.token_ids]
         for index, rows in enumerate(groups):
             some = hidden if len(rows) == len(hidden) else hidden[rows]
@@ -81,6 +105,8 @@ class Forward:
 
     def tend(self) -> None:
         """Call it between steps. Raises StoppedError if no step can ever run again."""
+        if self.side_stream:
+            self.side_stream.join()
 
     def close(self) -> None:
         """Ends the other ranks."""

@@ -121,6 +121,7 @@ class Shard:
 class Group:
     """The ranks that compute a step together. This one is a rank alone, with nothing to add."""
 
+    size = 1
     can_capture = True  # whether a CUDA graph may hold its sums
 
     def sum(self, x: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Linear, Norm
 from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.config import Module
+from loraplex.models.quantization import quantize
 from loraplex.models.sharding import Shard
 
 log = logging.getLogger(__name__)
@@ -42,14 +43,23 @@ class Weights:
 
 
 def load_weights(
-    checkpoint: Checkpoint, shard: Shard, kernels: Kernels, rounding: torch.dtype | None
+    checkpoint: Checkpoint,
+    shard: Shard,
+    kernels: Kernels,
+    rounding: torch.dtype | None,
+    *,
+    int8: bool = False,
 ) -> Weights:
-    """Uses every tensor of the checkpoint, or raises. Matrices are first cast to `rounding`."""
+    """Uses every tensor of the checkpoint, or raises. Matrices are first cast to `rounding`.
+
+    With `int8`, the products' matrices are quantised instead. The embedding is not.
+    """
     config, device, sizes = checkpoint.config, kernels.device, []
 
     def pack(parts: Sequence[torch.Tensor]) -> torch.Tensor:
         joined = parts[0] if len(parts) == 1 else torch.cat([part.to(device) for part in parts])
-        packed = kernels.pack_base(joined.to(rounding or joined.dtype))
+        keep = rounding is None or not joined.is_floating_point()
+        packed = kernels.pack_base(joined if keep else joined.to(rounding))
         sizes.append(packed.nbytes)
         return packed
 
@@ -64,9 +74,18 @@ def load_weights(
             tensors = [checkpoint.weight(part) for part in parts]
             weight = torch.stack(tensors).squeeze(0).to(device).float() + config.norm_offset
             return Norm(weight, biases(parts, torch.float32), config.norm_eps, first.target)
-        slices = [x for part in parts for x in shard.cut_weight(part, checkpoint.weight(part))]
+        slices, scales = [], []
+        for part in parts:
+            weight = checkpoint.weight(part)
+            if int8:  # before it is cut, so that the number of ranks changes no weight
+                weight, by_row = quantize(weight.to(device))
+                scales += [
+                    x[:, 0] for x in shard.cut_weight(part, by_row[:, None].expand_as(weight))
+                ]
+            slices += shard.cut_weight(part, weight)
         bias, widths = biases(parts, kernels.dtype), tuple(map(len, slices))
-        return Linear(pack(slices), bias, slices[0].shape[1], widths, first.target)
+        joined = torch.cat(scales) if int8 else None
+        return Linear(pack(slices), bias, slices[0].shape[1], widths, first.target, joined)
 
     *inner, final, embedding, head = config.modules
     layers = []
@@ -77,7 +96,7 @@ def load_weights(
 
     head_linear = build([head])
     table, positions, gain = head_linear.weight, None, None
-    if not checkpoint.is_tied:
+    if int8 or not checkpoint.is_tied:
         table = pack([checkpoint.weight(embedding)[:, shard.hidden]])
     if config.names.positions:
         name = f"{config.names.prefix}{config.names.positions}.weight"

@@ -22,6 +22,7 @@ _TIMEOUT = timedelta(minutes=10)
 class Collectives(Group):
     def __init__(self, plan: RankPlan, rendezvous: str) -> None:
         self._plan, self._rendezvous = plan, rendezvous
+        self.size = len(plan.devices)
         # NCCL refuses two ranks on one GPU, which is how a machine with only one tests them.
         own_gpus = len(set(plan.devices)) == len(plan.devices)
         self.can_capture = self._nccl = plan.device.type == "cuda" and own_gpus
@@ -31,7 +32,7 @@ class Collectives(Group):
 
     def join(self) -> None:
         """Waits for every rank. They meet through a private file, and talk on loopback."""
-        rank, size = self._plan.shard.rank, len(self._plan.devices)
+        rank, size = self._plan.shard.rank, self.size
         store = distributed.FileStore(self._rendezvous, size)
         store.set_timeout(_TIMEOUT)
         kind: Any = distributed.ProcessGroupNCCL if self._nccl else distributed.ProcessGroupGloo

@@ -48,10 +48,9 @@ def load_rank(plan: RankPlan, checkpoint: Checkpoint, group: Group) -> tuple[Dec
         settings.kernels, device, plan.rounding or checkpoint.dtype, plan.threads
     )
     log.info("compiling and checking the %s kernels", kernels.name)
-    check_kernels(
-        kernels, config.num_heads, config.num_kv_heads, config.head_dim, alibi=bool(config.alibi)
-    )
-    weights = load_weights(checkpoint, plan.shard, kernels, plan.rounding)
+    heads, int8 = (config.num_heads, config.num_kv_heads), settings.quantize == "int8"
+    check_kernels(kernels, *heads, config.head_dim, alibi=bool(config.alibi), int8=int8)
+    weights = load_weights(checkpoint, plan.shard, kernels, plan.rounding, int8=int8)
     size = resources.pool_bytes(settings, device, plan.sharers * plan.devices.count(device))
     pool = _make_pool(plan.shard.page(kernels.dtype), size, device)
     resources.return_freed_memory()

@@ -27,7 +27,7 @@ class _Resident:
 class _Shared:
     """A full page of KV, which any sequence with the same prefix may read."""
 
-    key: bytes
+    key: bytes | None  # none once it is withdrawn
     users: int = 1
 
 
@@ -65,6 +65,9 @@ class PageTable:
     def num_adapter_pages(self) -> int:
         return sum(len(resident.pages) for resident in list(self._resident.values()))
 
+    def is_resident(self, digest: str) -> bool:
+        return digest in self._resident
+
     def has_room(
         self,
         num_pages: int,
@@ -89,7 +92,8 @@ class PageTable:
             oldest_adapter = next(iter(self._idle[False].values()), math.inf)
             if next(iter(self._idle_kv.values()), math.inf) < oldest_adapter:
                 page, _ = self._idle_kv.popitem(last=False)
-                del self._by_key[self._shared.pop(page).key]
+                self.withdraw([page])
+                del self._shared[page]
                 self._free.append(page)
             else:
                 self.discard(next(iter(self._idle[False] or self._idle[True])))
@@ -123,10 +127,9 @@ class PageTable:
     def withdraw(self, pages: Iterable[int]) -> None:
         """For pages whose content cannot be trusted. No later sequence will find them."""
         for page in pages:
-            if shared := self._shared.get(page):
+            if (shared := self._shared.get(page)) and shared.key is not None:
                 del self._by_key[shared.key]
-                shared.key = f"withdrawn {next(self._clock)}".encode()
-                self._by_key[shared.key] = page
+                shared.key = None
 
     def hold(self, adapters: Sequence[AdapterNeed]) -> tuple[tuple[int, ...], ...]:
         """Each adapter's pages, which stay its own until each hold is released."""

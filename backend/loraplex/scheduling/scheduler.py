@@ -1,11 +1,12 @@
 """Continuous batching: each sequence's computed tokens catch up with its known ones."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from loraplex.scheduling.admission import Admission
+from loraplex.scheduling.admission import Admission, Pace
 from loraplex.scheduling.pages import AdapterNeed, PageTable
 from loraplex.scheduling.prefixes import PrefixKeys
 
@@ -18,6 +19,7 @@ class Sequence:
     token_ids: list[int]
     adapters: tuple[AdapterNeed, ...] = ()  # several for a mix
     request: Hashable = field(default_factory=object)  # the same for a request's samples
+    streamed: bool = False  # then someone sees the gaps between its tokens
     keys: PrefixKeys | None = None  # without them it has no part in the prefix cache
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after the next step's
     num_computed: int = 0  # tokens whose KV is in `pages`, once the last plan has run
@@ -44,6 +46,7 @@ class Piece(NamedTuple):
 class Plan(NamedTuple):
     pieces: tuple[Piece, ...]
     evicted: tuple[str, ...]  # adapters to forget first. A piece may want one again, elsewhere
+    early: tuple[Sequence, ...] = ()  # they start in the next step. Upload their adapters in this
 
 
 class Scheduler:
@@ -54,12 +57,20 @@ class Scheduler:
     """
 
     def __init__(
-        self, pages: PageTable, page_tokens: int, max_batch_tokens: int, admission: Admission
+        self,
+        pages: PageTable,
+        page_tokens: int,
+        max_batch_tokens: int,
+        admission: Admission,
+        pace: Pace | None = None,
+        uploads_ahead: bool = False,
     ) -> None:
         self.pages = pages
         self.page_tokens = page_tokens
         self.max_batch_tokens = max_batch_tokens
         self.admission = admission
+        self.pace = pace
+        self.uploads_ahead = uploads_ahead  # so that no decode waits for another's adapter
         self.running: dict[Sequence, None] = {}  # oldest first
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # for room
         self.held: dict[Sequence, int] = {}  # arrivals, with the steps that ran before each came
@@ -87,19 +98,27 @@ class Scheduler:
         decodes = [sequence for sequence in self.running if sequence.num_pending == 1]
         prompts = iter([sequence for sequence in self.running if sequence.num_pending > 1])
         pieces = [self._advance(sequence, 1) for sequence in decodes[: self.max_batch_tokens]]
-        budget = self.max_batch_tokens - len(pieces)
+        budget, work = self.max_batch_tokens - len(pieces), math.inf
         if decodes:
             budget = min(budget, self.admission.prefill_budget(self.max_batch_tokens))
-        while budget:
+        if self.pace and any(sequence.streamed for sequence in decodes):
+            work = self.pace.allowance(sequence.num_computed for sequence in decodes)
+        cold: set[str] = set()  # adapters that get their pages in this plan
+        early = []
+        while budget and work > 0:
             # After a preemption the pool is full, and a newcomer would be the next to go.
-            sequence = next(prompts, None) or (None if preempted else self._admit(requests))
+            sequence = next(prompts, None) or (None if preempted else self._admit(requests, cold))
             if sequence is None:
                 break
             requests.add(sequence.request)
-            count = min(budget, sequence.num_pending)
-            pieces.append(self._advance(sequence, count))
-            budget -= count
-        # Drafts get only the tokens and pages that nothing else wants.
+            each = self.pace.work(sequence.num_computed) if self.pace else 1
+            count = math.ceil(min(budget, sequence.num_pending, work / each))
+            budget, work = budget - count, work - count * each
+            if self.uploads_ahead and decodes and any(n.digest in cold for n in sequence.adapters):
+                early.append(sequence)
+            else:
+                pieces.append(self._advance(sequence, count))
+        # Drafts get only the tokens and pages that no other sequence wants.
         spare = self.max_batch_tokens - sum(piece.end - piece.start for piece in pieces)
         for index, piece in enumerate(pieces):
             if piece.sequence.draft and not piece.sequence.num_pending:
@@ -107,7 +126,7 @@ class Scheduler:
                 spare -= len(pieces[index].draft)
         self.num_steps += bool(pieces)
         self.num_running_requests = len(requests)
-        return Plan(tuple(pieces), self.pages.pop_evicted())
+        return Plan(tuple(pieces), self.pages.pop_evicted(), tuple(early))
 
     def accept(self, sequence: Sequence, count: int) -> None:
         """That many tokens of its draft were right, and are now among its tokens."""
@@ -163,7 +182,7 @@ class Scheduler:
                 self._preempt(next(reversed(self.running)))
         return self.num_preemptions > before
 
-    def _admit(self, running: set[Hashable]) -> Sequence | None:
+    def _admit(self, running: set[Hashable], cold: set[str]) -> Sequence | None:
         """Takes pages for the whole prompt, so that no prefill is begun and then thrown away."""
         sequence = next(iter(self.waiting), None)
         if sequence is None:
@@ -178,6 +197,7 @@ class Scheduler:
         if not self.pages.has_room(short, sequence.adapters, found, last_resort=not self.running):
             return None
         self.pages.share(found)
+        cold.update(n.digest for n in sequence.adapters if not self.pages.is_resident(n.digest))
         sequence.adapter_pages = self.pages.hold(sequence.adapters)
         sequence.pages = found + self.pages.take(short)
         sequence.num_computed = len(found) * self.page_tokens

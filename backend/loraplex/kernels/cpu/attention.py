@@ -4,13 +4,15 @@ In a page, a head's keys are [head_dim, PAGE_TOKENS] and its values [PAGE_TOKENS
 that both products run along vectors with no sums across lanes.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
-from loraplex.kernels.cpu.compiler import kernel, parallel, routine
+from loraplex.kernels.cpu.compiler import inlined, parallel, routine
+from loraplex.kernels.cpu.operands import Floats, Step
 from loraplex.kernels.cpu.simd import (
     LANES,
-    Array,
     Pointer,
     address,
     exp,
@@ -20,7 +22,6 @@ from loraplex.kernels.cpu.simd import (
     maximum,
     scratch,
     splat,
-    start,
     store,
 )
 from loraplex.kernels.cpu.tiles import product_tile
@@ -40,16 +41,39 @@ _score_tile = product_tile(_SCORE_ROWS, PAGE_TOKENS // LANES, (torch.float32,))
 _value_tile = product_tile(_VALUE_ROWS, _VALUE_VECTORS, (torch.float32,))
 
 
+class Attend(NamedTuple):
+    """See Kernels.attention. No window is one longer than any sequence, and no cap is 0."""
+
+    out: Floats
+    queries: Floats
+    kv: Floats
+    page_stride: int
+    num_heads: int
+    num_kv_heads: int
+    dim: int
+    scale: float
+    window: int
+    cap: float
+    slopes: Floats
+
+
 @routine
 def _score_page(
-    scores: Pointer, q: Pointer, keys: Pointer, ahead: Pointer, num_rows: int, dim: int
+    scores: Pointer,
+    q: Pointer,
+    keys: Pointer,
+    ahead: Pointer,
+    values: Pointer,
+    num_rows: int,
+    dim: int,
 ) -> None:
     for row in range(0, num_rows, _SCORE_ROWS):
+        turn_bytes = 0 if row else PAGE_TOKENS * 4
         _score_tile(
             (scores + row * _BLOCK_TOKENS, _BLOCK_TOKENS),
             (q + row * dim, dim),
             (address(keys), PAGE_TOKENS, _FP32),
-            (address(ahead), PAGE_TOKENS * 4),
+            (address(ahead), turn_bytes, address(values), turn_bytes),
             num_rows - row,
             dim,
             PAGE_TOKENS,
@@ -73,7 +97,7 @@ def _add_page(
                 (sums + (row * dim + column), dim),
                 (weights + row * _BLOCK_TOKENS, _BLOCK_TOKENS),
                 (address(values + column), dim, _FP32),
-                (address(ahead + column), dim * 4),
+                (address(ahead + column), 0 if row else dim * 4),
                 num_rows - row,
                 num_tokens,
                 dim - column,
@@ -124,34 +148,22 @@ def _copy_scaled(out: Pointer, source: Pointer, factor: float, length: int) -> N
         store(out + i, load(source + i, length - i) * splat(factor), length - i)
 
 
-@parallel
-def _attend(
-    task: int,
-    out: Array,
-    queries: Array,
-    kv: Array,
-    tiles: Array,
-    pages: Array,
-    scale: float,
-    window: int,
-    cap: float,
-    slopes: Array,
-) -> None:
-    num_kv_heads, dim = kv.shape[2], kv.shape[4]
-    tile, head = divmod(task, num_kv_heads)
-    first_row, num_tokens, position = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
-    page_ids = start(pages) + tiles[tile, 3]
-    group = queries.shape[1] // num_kv_heads
+@inlined
+def _attend_head(task: int, step: Step, op: Attend) -> None:
+    num_kv_heads, dim, window, cap = op.num_kv_heads, op.dim, op.window, op.cap
+    tile, head = step.tiles + task // num_kv_heads * 4, task % num_kv_heads
+    first_row, num_tokens, position, page_ids = tile[0], tile[1], tile[2], step.pages + tile[3]
+    group = op.num_heads // num_kv_heads
     num_rows, end = num_tokens * group, position + num_tokens
-    page_stride, last_page = kv.strides[0] // 4, (end - 1) // PAGE_TOKENS
-    keys = start(kv) + head * PAGE_TOKENS * dim
+    page_stride, last_page = op.page_stride, (end - 1) // PAGE_TOKENS
+    keys = op.kv + head * PAGE_TOKENS * dim
     values = keys + num_kv_heads * PAGE_TOKENS * dim
 
     q, sums, scores = scratch(_QUERY_SIZE), scratch(_QUERY_SIZE), scratch(_SCORE_SIZE)
     peaks, totals = scratch(MAX_ROWS), scratch(MAX_ROWS)
     for token in range(num_tokens):
-        source = start(queries) + ((first_row + token) * num_kv_heads + head) * group * dim
-        _copy_scaled(q + token * group * dim, source, np.float32(scale), group * dim)
+        source = op.queries + ((first_row + token) * num_kv_heads + head) * group * dim
+        _copy_scaled(q + token * group * dim, source, np.float32(op.scale), group * dim)
     for row in range(num_rows):
         peaks[row], totals[row] = -1e30, 0
     for i in range(num_rows * dim):
@@ -165,13 +177,15 @@ def _attend(
         for i in range(num_pages):
             at = page_ids[first_page + i] * page_stride
             ahead = page_ids[min(first_page + i + 1, last_page)] * page_stride
-            _score_page(scores + i * PAGE_TOKENS, q, keys + at, keys + ahead, num_rows, dim)
+            _score_page(
+                scores + i * PAGE_TOKENS, q, keys + at, keys + ahead, values + at, num_rows, dim
+            )
         for row in range(num_rows):
             if cap:
                 _cap(scores + row * _BLOCK_TOKENS, num_pages * PAGE_TOKENS, cap)
             high = position + row // group + 1 - block
-            if len(slopes):
-                slope = slopes[head * group + row % group]
+            if address(op.slopes):
+                slope = op.slopes[head * group + row % group]
                 _tilt(scores + row * _BLOCK_TOKENS, num_pages * PAGE_TOKENS, high - 1, slope)
             peak, total = _soften(
                 scores + row * _BLOCK_TOKENS,
@@ -185,31 +199,29 @@ def _attend(
             _copy_scaled(sums + row * dim, sums + row * dim, decay, dim)
         for i in range(num_pages):
             at = page_ids[first_page + i] * page_stride
-            ahead = page_ids[min(first_page + i + 1, last_page)] * page_stride
+            # The keys that come next: this head's in the next block, or else the next head's.
+            ahead = page_ids[i] * page_stride + PAGE_TOKENS * dim
+            if block + _BLOCK_TOKENS < end:
+                ahead = page_ids[min(first_page + num_pages + i, last_page)] * page_stride
             # Slots past the end hold leftovers, and zero times NaN is NaN.
             filled = min(PAGE_TOKENS, end - block - i * PAGE_TOKENS)
             weights = scores + i * PAGE_TOKENS
-            _add_page(sums, weights, values + at, values + ahead, num_rows, dim, filled)
+            _add_page(sums, weights, values + at, keys + ahead, num_rows, dim, filled)
 
     for row in range(num_rows):
         token, member = divmod(row, group)
         at = (((first_row + token) * num_kv_heads + head) * group + member) * dim
-        _copy_scaled(start(out) + at, sums + row * dim, np.float32(1) / totals[row], dim)
+        _copy_scaled(op.out + at, sums + row * dim, np.float32(1) / totals[row], dim)
 
 
-@kernel
-def attention(
-    threads: int,
-    out: Array,
-    queries: Array,
-    kv: Array,
-    tiles: Array,
-    pages: Array,
-    scale: float,
-    window: int,
-    cap: float,
-    slopes: Array,
-) -> None:
-    """See Kernels.attention. No window is one longer than any sequence, and no cap is 0."""
-    args = (out, queries, kv, tiles, pages, scale, window, cap, slopes)
-    _attend(threads, len(tiles) * kv.shape[2], args)
+@parallel
+def _attend(task: int, heads: int, step: Step, op: Attend) -> None:
+    for head in range(task * heads, (task + 1) * heads):
+        _attend_head(head, step, op)
+
+
+@inlined
+def attend(threads: int, step: Step, op: Attend) -> None:
+    # A head prefetches the next, so one task takes all of a tile's if there is enough work.
+    heads = op.num_kv_heads if step.num_tiles >= 8 * threads else 1
+    _attend(threads, step.num_tiles * op.num_kv_heads // heads, (heads, step, op))

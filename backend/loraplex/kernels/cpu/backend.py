@@ -3,11 +3,14 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
-from loraplex.kernels.cpu import attention, lora, matmul, rowwise
+from loraplex.kernels.cpu import attention, lora, matmul, program, rowwise
+from loraplex.kernels.cpu.operands import Step, to_words
+from loraplex.kernels.cpu.tiles import WEIGHT_DTYPES
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import (
     DTYPES,
@@ -21,7 +24,6 @@ from loraplex.kernels.layout import (
 )
 from loraplex.kernels.memory import Arena
 
-_ABSENT, _NO_BIAS = np.empty((0, 0), np.float32), np.empty(0, np.float32)
 _NO_WINDOW = 1 << 40
 
 
@@ -30,10 +32,14 @@ class CpuKernels(Kernels):
 
     def __init__(self, threads: int) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
-        self.threads = self._all_threads = threads
+        self._threads, self._all_threads = np.array([threads]), threads
         self._spared = 0
         self._lock = threading.Lock()
         self._arena = Arena()
+
+    @property
+    def threads(self) -> int:
+        return int(self._threads[0])
 
     @contextmanager
     def spare_cores(self, count: int) -> Iterator[None]:
@@ -47,27 +53,35 @@ class CpuKernels(Kernels):
     def _spare(self, change: int) -> None:
         with self._lock:
             self._spared += change
-            self.threads = max(1, self._all_threads - self._spared)
+            self._threads[0] = max(1, self._all_threads - self._spared)
 
     def storage_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if stored in DTYPES else torch.float32
 
     def pack(self, weight: torch.Tensor) -> torch.Tensor:
-        return matmul.pack(weight.to(self.storage_dtype(weight.dtype))).contiguous()
+        return _panels(weight).clone(memory_format=torch.contiguous_format)
 
     def pack_base(self, weight: torch.Tensor) -> torch.Tensor:
-        return self._arena.copy(matmul.pack(weight.to(self.storage_dtype(weight.dtype))))
+        return self._arena.copy(_panels(weight))
 
     def embed(self, packed: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
-        return packed[token_ids // matmul.PANEL, :, token_ids % matmul.PANEL].float()
+        return matmul.unpack_rows(packed, token_ids).float()
 
     def matmul(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
-        out = np.empty((len(x), sum(linear.widths)), np.float32)
-        dtype, address = linear.weight.dtype, linear.weight.data_ptr()
-        matmul.matmul(self.threads, out, x.numpy(), address, DTYPES.index(dtype), dtype.itemsize)
-        if linear.bias is not None:
-            out += linear.bias.numpy()
-        return torch.from_numpy(out)
+        return self.project(x, linear, None, None)
+
+    def project(
+        self, x: torch.Tensor, linear: Linear, batch: LoraBatch | None, pool: Pool | None
+    ) -> torch.Tensor:
+        width, dtype = sum(linear.widths), WEIGHT_DTYPES.index(linear.weight.dtype)
+        out = self._new(len(x), width)
+        deltas = self._new(min(len(x), matmul.BLOCK_ROWS), width) if batch else None
+        operation = matmul.Product(
+            *(out, x, x.shape[1], width, linear.weight, dtype, linear.scales, linear.bias),
+            *(deltas, linear.first_target, *_three(linear.widths)),
+        )
+        self._launch(operation, describe_step(len(x), None, batch, pool))
+        return out
 
     def tile_tokens(self, group_size: int, longest_run: int) -> int:
         return max(1, 48 // group_size)
@@ -79,8 +93,8 @@ class CpuKernels(Kernels):
     def add_lora(
         self, y: torch.Tensor, x: torch.Tensor, linear: Linear, batch: LoraBatch, pool: Pool
     ) -> None:
-        tables = _tables(linear.widths, linear.first_target, batch, pool)
-        lora.add_lora(self.threads, y.numpy(), x.numpy(), *tables)
+        operation = lora.Deltas(y, x, x.shape[1], linear.first_target, *_three(linear.widths))
+        self._launch(operation, describe_step(len(x), None, batch, pool))
 
     def rescale(
         self,
@@ -91,22 +105,22 @@ class CpuKernels(Kernels):
         batch: LoraBatch,
         pool: Pool,
     ) -> None:
-        tables = _tables(widths, first_target, batch, pool)
-        lora.rescale(self.threads, out.numpy(), source.numpy(), *tables)
+        operation = lora.Rescale(out, source, out.shape[1], first_target, *_three(widths))
+        self._launch(operation, describe_step(len(out), None, batch, pool))
 
     def add_norm(
         self, residual: torch.Tensor, update: torch.Tensor | None, norm: Norm
     ) -> torch.Tensor:
-        out = np.empty(residual.shape, np.float32)
-        extra = _ABSENT if update is None else update.numpy()
-        weight, bias = norm.weight.numpy(), _NO_BIAS if norm.bias is None else norm.bias.numpy()
-        rowwise.add_norm(self.threads, out, residual.numpy(), extra, weight, bias, norm.eps)
-        return torch.from_numpy(out)
+        out, width = self._new(*residual.shape), residual.shape[1]
+        operation = rowwise.AddNorm(out, residual, update, width, norm.weight, norm.bias, norm.eps)
+        self._launch(operation, Step(len(out)))
+        return out
 
     def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
-        out = np.empty((x.shape[0], x.shape[1] // (1 + activation.gated)), np.float32)
-        rowwise.activate(self.threads, out, x.numpy(), activation.linear, activation.cubic)
-        return torch.from_numpy(out)
+        linear, cubic, gated = activation
+        out = self._new(len(x), x.shape[1] // (1 + gated))
+        self._launch(rowwise.Activate(out, x, out.shape[1], gated, linear, cubic), Step(len(x)))
+        return out
 
     def rotate_and_store(
         self,
@@ -118,18 +132,13 @@ class CpuKernels(Kernels):
         batch: AttentionBatch,
     ) -> torch.Tensor:
         _, _, num_kv_heads, _, dim = kv.shape
-        queries = np.empty((len(qkv), qkv.shape[1] // dim - 2 * num_kv_heads, dim), np.float32)
-        rowwise.rotate_and_store(
-            self.threads,
-            queries,
-            qkv.numpy(),
-            rope.numpy(),
-            _ABSENT if qk_norm is None else qk_norm.numpy(),
-            eps,
-            kv.numpy(),
-            batch.slots.numpy(),
+        heads = (qkv.shape[1] // dim - 2 * num_kv_heads, num_kv_heads, dim)
+        queries = self._new(len(qkv), heads[0], dim)
+        operation = rowwise.RotateAndStore(
+            queries, qkv, rope, qk_norm, eps, kv, kv.stride(0), *heads
         )
-        return torch.from_numpy(queries)
+        self._launch(operation, describe_step(len(qkv), batch, None, None))
+        return queries
 
     def attention(
         self,
@@ -139,24 +148,43 @@ class CpuKernels(Kernels):
         form: Attention,
     ) -> torch.Tensor:
         num_tokens, num_heads, dim = queries.shape
-        out = np.empty((num_tokens, num_heads * dim), np.float32)
-        attention.attention(
-            self.threads,
-            out,
-            queries.numpy(),
-            kv.numpy(),
-            batch.tiles.numpy(),
-            batch.pages.numpy(),
-            float(form.scale),
-            form.window or _NO_WINDOW,
-            float(form.cap or 0),
-            _NO_BIAS if form.slopes is None else form.slopes.numpy(),
+        out = self._new(num_tokens, num_heads * dim)
+        operation = attention.Attend(
+            *(out, queries, kv, kv.stride(0), num_heads, kv.shape[2], dim),
+            *(form.scale, form.window or _NO_WINDOW, form.cap or 0, form.slopes),
         )
-        return torch.from_numpy(out)
+        self._launch(operation, describe_step(num_tokens, batch, None, None))
+        return out
+
+    def run(self, words: np.ndarray, step: Step) -> None:
+        """Runs a program."""
+        program.run(words, np.array(to_words(step)), self._threads)
+
+    def _new(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape)
+
+    def _launch(self, operation: Any, step: Step) -> None:
+        self.run(np.array(program.encode(operation)), step)
 
 
-def _tables(
-    widths: tuple[int, ...], first_target: int, batch: LoraBatch, pool: Pool
-) -> tuple[object, ...]:
-    rows, chunks = batch.rows.numpy(), batch.chunks.numpy()
-    return (np.array(widths), first_target, rows, chunks, pool.pages.data_ptr(), pool.tile_width)
+def describe_step(
+    num_rows: int, tokens: AttentionBatch | None, adapted: LoraBatch | None, pool: Pool | None
+) -> Step:
+    fields: dict[str, Any] = {}
+    if tokens:
+        fields |= {"slots": tokens.slots, "tiles": tokens.tiles, "pages": tokens.pages}
+        fields |= {"num_tiles": len(tokens.tiles)}
+    if adapted and pool:
+        fields |= {"rows": adapted.rows, "num_adapted": len(adapted.rows), "chunks": adapted.chunks}
+        fields |= {"num_chunks": len(adapted.chunks), "pool": pool.pages}
+        fields |= {"tile_width": pool.tile_width}
+    return Step(num_rows, **fields)
+
+
+def _panels(weight: torch.Tensor) -> torch.Tensor:
+    return matmul.pack(weight if weight.dtype in WEIGHT_DTYPES else weight.float())
+
+
+def _three(widths: tuple[int, ...]) -> tuple[int, int, int]:
+    padded = (*widths, 0, 0)
+    return padded[0], padded[1], padded[2]

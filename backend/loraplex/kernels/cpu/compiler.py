@@ -11,7 +11,7 @@ import torch  # noqa: F401  (loads the OpenMP runtime that `parallel` calls)
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, is_jitted
 
 from loraplex.cache import cache_root
 from loraplex.errors import LoraplexError
@@ -59,13 +59,18 @@ def routine(function: Callable[..., Any]) -> Any:
     return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
+def inlined(function: Callable[..., Any]) -> Any:
+    """A short routine. Numba optimises all that a routine calls again, which this one spares it."""
+    return numba.njit(function, inline="always", **_OPTIONS)
+
+
 def parallel(function: Callable[..., None]) -> Any:
     """Turns `f(task, *args)` into `f(threads, num_tasks, args)`, which runs every task.
 
     Threads take the next task as they come free. They are torch's own: with Numba's `prange`
     a second pool would spin against the first.
     """
-    task = routine(function)
+    task: Any = function if is_jitted(function) else routine(function)
 
     @intrinsic
     def launch(typing: Any, threads: Any, num_tasks: Any, args: Any) -> Any:

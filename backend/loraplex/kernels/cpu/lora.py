@@ -1,19 +1,23 @@
-"""Grouped LoRA. One task shrinks and expands one chunk of rows."""
+"""Grouped LoRA. One job shrinks and expands one chunk of rows."""
 
-from loraplex.kernels.cpu.compiler import kernel, parallel, routine
+from typing import NamedTuple
+
+from loraplex.kernels.cpu import prefetching
+from loraplex.kernels.cpu.compiler import inlined, parallel, routine
+from loraplex.kernels.cpu.operands import Floats, Step
+from loraplex.kernels.cpu.rowwise import clear
 from loraplex.kernels.cpu.simd import (
     LANES,
-    Array,
     Pointer,
+    address,
     float_from_bits,
     floats_at,
     load,
     scratch,
-    start,
     store,
     table_at,
 )
-from loraplex.kernels.cpu.tiles import dot_tile, product_tile
+from loraplex.kernels.cpu.tiles import CACHE_LINE, dot_tile, product_tile
 from loraplex.kernels.layout import (
     AFFINE,
     CONSTANT,
@@ -43,7 +47,39 @@ _shrink_tile = dot_tile(_SHRINK_ROWS, _SHRINK_RANKS)
 _expand_tile = product_tile(_EXPAND_ROWS, _EXPAND_VECTORS)
 
 
-@routine
+class Deltas(NamedTuple):
+    """See Kernels.add_lora. A slice that is absent has no width."""
+
+    y: Floats
+    x: Floats
+    depth: int
+    first_target: int
+    width_0: int
+    width_1: int
+    width_2: int
+
+
+class Rescale(NamedTuple):
+    """See Kernels.rescale."""
+
+    out: Floats
+    source: Floats
+    stride: int
+    first_target: int
+    width_0: int
+    width_1: int
+    width_2: int
+
+
+@inlined
+def _ahead(wanted: Pointer, own: int, turn_bytes: int, turns: int) -> tuple[int, int]:
+    """What a tile's loop prefetches: the next job's tiles if they are listed, or else its own."""
+    if address(wanted):
+        return prefetching.take(wanted, turns * CACHE_LINE, turns)
+    return own + _LEAD, turn_bytes
+
+
+@inlined
 def _shrink(
     hidden: Pointer,
     x: tuple[Pointer, int, Pointer],
@@ -52,12 +88,13 @@ def _shrink(
     dtype: int,
     rank: int,
     columns: int,
+    wanted: Pointer,
 ) -> None:
     """hidden += x @ tile.T"""
     stride, itemsize = -(-columns // ROW_ALIGN) * ROW_ALIGN, _ITEMSIZES[dtype]
     for r in range(0, rank, _SHRINK_RANKS):
         weights = tile + r * stride * itemsize
-        ahead = (weights + _LEAD, _SHRINK_RANKS * LANES * itemsize)
+        ahead = _ahead(wanted, weights, _SHRINK_RANKS * LANES * itemsize, columns // LANES)
         for row in range(0, num_rows, _SHRINK_ROWS):
             _shrink_tile(
                 (hidden + (row * RANK_BLOCK + r), RANK_BLOCK),
@@ -68,9 +105,10 @@ def _shrink(
                 columns,
                 rank - r,
             )
+            ahead = (0, 0)
 
 
-@routine
+@inlined
 def _expand(
     y: tuple[Pointer, int, Pointer],
     hidden: Pointer,
@@ -79,12 +117,14 @@ def _expand(
     dtype: int,
     rank: int,
     columns: int,
+    accumulate: bool,
+    wanted: Pointer,
 ) -> None:
-    """y += hidden @ tile"""
+    """y (+)= hidden @ tile"""
     stride, itemsize = -(-columns // ROW_ALIGN) * ROW_ALIGN, _ITEMSIZES[dtype]
     for column in range(0, columns, _EXPAND_COLUMNS):
         weights = tile + column * itemsize
-        ahead = (tile + column * rank * itemsize + _LEAD, _EXPAND_COLUMNS * itemsize)
+        ahead = _ahead(wanted, tile + column * rank * itemsize, _EXPAND_COLUMNS * itemsize, rank)
         for row in range(0, num_rows, _EXPAND_ROWS):
             _expand_tile(
                 (y[0] + column, y[1], y[2] + row),
@@ -94,116 +134,121 @@ def _expand(
                 num_rows - row,
                 rank,
                 columns - column,
-                True,
+                accumulate,
             )
+            ahead = (0, 0)
+
+
+@inlined
+def _count_parts(op: Deltas | Rescale) -> int:
+    return 1 + (op.width_1 > 0) + (op.width_2 > 0)
+
+
+@inlined
+def _find_part(op: Deltas | Rescale, part: int) -> tuple[int, int]:
+    """Its first column and its width."""
+    offsets = (0, op.width_0, op.width_0 + op.width_1)
+    return offsets[part], (op.width_0, op.width_1, op.width_2)[part]
+
+
+@inlined
+def count_jobs(threads: int, step: Step, op: Deltas) -> tuple[int, int]:
+    """The number of jobs, and of slices in each."""
+    # A chunk's slices lie end to end in memory, so one job takes them all if there is enough work.
+    parts = _count_parts(op) if step.num_chunks >= 4 * threads else 1
+    return step.num_chunks * _count_parts(op) // parts, parts
 
 
 @routine
-def _offset(widths: Array, part: int) -> int:
-    offset = 0
-    for earlier in range(part):
-        offset += widths[earlier]
-    return offset
-
-
-@parallel
-def _adapt_chunk(
-    task: int,
-    span: int,
-    y: Array,
-    x: Array,
-    widths: Array,
-    first_target: int,
-    rows: Array,
-    chunks: Array,
-    pool: int,
-    tile_width: int,
-) -> None:
-    chunk, first_part = divmod(task * span, len(widths))
-    index, num_rows = start(rows) + chunks[chunk, 0], chunks[chunk, 1]
-    table = table_at(chunks[chunk, 2])
-    hidden = scratch(_HIDDEN_SIZE)
-    for part in range(first_part, first_part + span):
-        depth, width, offset = x.shape[1], widths[part], _offset(widths, part)
-        header = (first_target + part) * HEADER_SIZE
-        block = table[header + FIRST_BLOCK]
+def list_tiles(wanted: Pointer, job: int, parts: int, step: Step, op: Deltas) -> None:
+    """Makes the list of what a job reads. A job past the last reads nothing."""
+    chunk, first_part = divmod(job * parts, _count_parts(op))
+    prefetching.empty(wanted)
+    if chunk >= step.num_chunks:
+        return
+    table = table_at(step.chunks[3 * chunk + 2])
+    for part in range(first_part, first_part + parts):
+        header = (op.first_target + part) * HEADER_SIZE
+        entry = table[header + FIRST_BLOCK]
         for _ in range(table[header + NUM_BLOCKS]):
+            column_bytes = table[entry + RANK] * _ITEMSIZES[table[entry + DTYPE]]
+            constant, entry = table[entry + CONSTANT], entry + TILES
+            for is_b, width in enumerate((op.depth, _find_part(op, part)[1])):
+                for column in range(0, width, step.tile_width):
+                    if is_b or not constant:
+                        length = column_bytes * min(step.tile_width, width - column)
+                        prefetching.append(wanted, step.pool + table[entry], length)
+                    entry += 1
+
+
+@routine
+def run_job(job: int, parts: int, step: Step, op: Deltas, overwrite: bool, wanted: Pointer) -> None:
+    """With `overwrite`, the rows become their deltas. `wanted` is a list to prefetch, or null."""
+    chunk, first_part = divmod(job * parts, _count_parts(op))
+    index, num_rows = step.rows + step.chunks[3 * chunk], step.chunks[3 * chunk + 1]
+    table, depth, tile_width = table_at(step.chunks[3 * chunk + 2]), op.depth, step.tile_width
+    hidden, stride = scratch(_HIDDEN_SIZE), op.width_0 + op.width_1 + op.width_2
+    for part in range(first_part, first_part + parts):
+        offset, width = _find_part(op, part)
+        header = (op.first_target + part) * HEADER_SIZE
+        block = table[header + FIRST_BLOCK]
+        if overwrite and not table[header + NUM_BLOCKS]:
+            for row in range(num_rows):
+                clear(op.y + (index[row] * stride + offset), width)
+        for number in range(table[header + NUM_BLOCKS]):
             rank, dtype, entry = table[block + RANK], table[block + DTYPE], block + TILES
             for i in range(num_rows * RANK_BLOCK):
                 hidden[i] = table[block + CONSTANT]
             for column in range(0, depth, tile_width):
-                source, columns = (start(x) + column, depth, index), min(tile_width, depth - column)
+                source, columns = (op.x + column, depth, index), min(tile_width, depth - column)
                 if not table[block + CONSTANT]:
-                    _shrink(hidden, source, num_rows, pool + table[entry], dtype, rank, columns)
+                    _shrink(
+                        hidden,
+                        source,
+                        num_rows,
+                        step.pool + table[entry],
+                        dtype,
+                        rank,
+                        columns,
+                        wanted,
+                    )
                 entry += 1
-            scale = float_from_bits(table[block + SCALE])
+            scale, adds = float_from_bits(table[block + SCALE]), number > 0 or not overwrite
             for i in range(num_rows * RANK_BLOCK):
                 hidden[i] *= scale
             for column in range(0, width, tile_width):
-                target = (start(y) + (offset + column), y.shape[1], index)
+                target, tile = (op.y + (offset + column), stride, index), step.pool + table[entry]
                 columns = min(tile_width, width - column)
-                _expand(target, hidden, num_rows, pool + table[entry], dtype, rank, columns)
+                _expand(target, hidden, num_rows, tile, dtype, rank, columns, adds, wanted)
                 entry += 1
             block = entry
 
 
-@kernel
-def add_lora(
-    threads: int,
-    y: Array,
-    x: Array,
-    widths: Array,
-    first_target: int,
-    rows: Array,
-    chunks: Array,
-    pool: int,
-    tile_width: int,
-) -> None:
-    """See Kernels.add_lora. `pool` is the address of the first page."""
-    # A chunk's slices lie end to end in memory, so one task takes them all if there is enough work.
-    span = len(widths) if len(chunks) >= 4 * threads else 1
-    args = (span, y, x, widths, first_target, rows, chunks, pool, tile_width)
-    _adapt_chunk(threads, len(chunks) * len(widths) // span, args)
+_run_jobs = parallel(run_job)
+
+
+@inlined
+def add_deltas(threads: int, step: Step, op: Deltas, overwrite: bool) -> None:
+    num_jobs, parts = count_jobs(threads, step, op)
+    _run_jobs(threads, num_jobs, (parts, step, op, overwrite, table_at(0)))
 
 
 @parallel
-def _rescale_chunk(
-    task: int,
-    out: Array,
-    source: Array,
-    widths: Array,
-    first_target: int,
-    rows: Array,
-    chunks: Array,
-    pool: int,
-    tile_width: int,
-) -> None:
-    chunk, part = divmod(task, len(widths))
-    table = table_at(chunks[chunk, 2])
-    entry = table[(first_target + part) * HEADER_SIZE + AFFINE]
-    for column in range(0, widths[part] if entry else 0, tile_width):
-        columns = min(tile_width, widths[part] - column)
-        gains = floats_at(pool + table[entry + column // tile_width])
+def _rescale_chunk(task: int, step: Step, op: Rescale) -> None:
+    chunk, part = divmod(task, _count_parts(op))
+    table, (offset, width) = table_at(step.chunks[3 * chunk + 2]), _find_part(op, part)
+    entry = table[(op.first_target + part) * HEADER_SIZE + AFFINE]
+    for column in range(0, width if entry else 0, step.tile_width):
+        columns = min(step.tile_width, width - column)
+        gains = floats_at(step.pool + table[entry + column // step.tile_width])
         shifts = gains + -(-columns // ROW_ALIGN) * ROW_ALIGN
-        for member in range(chunks[chunk, 1]):
-            at = rows[chunks[chunk, 0] + member] * out.shape[1] + _offset(widths, part) + column
+        for member in range(step.chunks[3 * chunk + 1]):
+            at = step.rows[step.chunks[3 * chunk] + member] * op.stride + offset + column
             for i in range(0, columns, LANES):
-                scaled = load(start(source) + (at + i), columns - i) * load(gains + i, LANES)
-                store(start(out) + (at + i), scaled + load(shifts + i, LANES), columns - i)
+                scaled = load(op.source + (at + i), columns - i) * load(gains + i, LANES)
+                store(op.out + (at + i), scaled + load(shifts + i, LANES), columns - i)
 
 
-@kernel
-def rescale(
-    threads: int,
-    out: Array,
-    source: Array,
-    widths: Array,
-    first_target: int,
-    rows: Array,
-    chunks: Array,
-    pool: int,
-    tile_width: int,
-) -> None:
-    """See Kernels.rescale."""
-    args = (out, source, widths, first_target, rows, chunks, pool, tile_width)
-    _rescale_chunk(threads, len(chunks) * len(widths), args)
+@inlined
+def rescale(threads: int, step: Step, op: Rescale) -> None:
+    _rescale_chunk(threads, step.num_chunks * _count_parts(op), (step, op))

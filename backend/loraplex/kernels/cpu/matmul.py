@@ -1,59 +1,170 @@
-"""x @ W.T in fp32, over weights that stay in their stored precision."""
+"""x @ W.T in fp32, over weights that stay in their stored precision, with the rows' LoRA deltas.
+
+With an adapter for each row, reading the adapters takes half as long as the base's sums. So the
+base's inner loop prefetches them, and each chunk's deltas are made as soon as its tiles are in.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from loraplex.kernels.cpu.compiler import kernel, parallel
-from loraplex.kernels.cpu.simd import LANES, Array, start
-from loraplex.kernels.cpu.tiles import product_tile
+from loraplex.kernels.cpu import lora, prefetching
+from loraplex.kernels.cpu.compiler import inlined, parallel, routine
+from loraplex.kernels.cpu.operands import Address, Floats, Step
+from loraplex.kernels.cpu.rowwise import add_to, clear
+from loraplex.kernels.cpu.simd import LANES, Pointer, address, claim, scratch, table_at
+from loraplex.kernels.cpu.tiles import CACHE_LINE, WEIGHT_DTYPES, product_tile
 
-# As many sums as the registers hold. On AVX-512, 6 x 4 and 12 x 2 measured no better.
-_TILE_ROWS, _TILE_VECTORS = (8, 3) if LANES == 16 else (6, 2)
-PANEL = _TILE_VECTORS * LANES
-# Rows of x that pass over a panel while both stay in the L2 cache.
-_BLOCK_ROWS = 16 * _TILE_ROWS
+# On AVX-512, 8 x 3, 11 x 2 and 6 x 4 measured up to a tenth slower.
+_TILE_ROWS = 8 if LANES == 16 else 6
+PANEL = 2 * LANES
+# The most rows of x that pass over a panel, so that both stay in the L2 cache.
+BLOCK_ROWS = 16 * _TILE_ROWS
+# So few rows are bound by memory, which is a quarter quicker when read at several places at once.
+_FEW_ROWS, _STREAMS, _LEAD = 2 if LANES == 16 else 1, 4, 1024
+_MAX_THREADS = 256
+_COUNTER_STRIDE = CACHE_LINE // 8
+_COUNTERS_SIZE = 2 * (_MAX_THREADS + 1) * _COUNTER_STRIDE
+_WANTED_SIZE = 2 * prefetching.SIZE
+_ITEMSIZES = tuple(dtype.itemsize for dtype in WEIGHT_DTYPES)
 
-_tile = product_tile(_TILE_ROWS, _TILE_VECTORS)
+_tile = product_tile(_TILE_ROWS, 2, WEIGHT_DTYPES, panels=1)
+_wide_tile = product_tile(_FEW_ROWS, 2 * _STREAMS, WEIGHT_DTYPES, panels=_STREAMS)
+
+
+class Product(NamedTuple):
+    """See Kernels.project."""
+
+    out: Floats
+    x: Floats
+    depth: int
+    width: int
+    packed: Address
+    dtype: int  # indexes WEIGHT_DTYPES
+    scales: Floats
+    bias: Floats
+    deltas: Floats  # room for BLOCK_ROWS rows of the result, or none to leave the adapters out
+    first_target: int
+    width_0: int
+    width_1: int
+    width_2: int
 
 
 def pack(weight: torch.Tensor) -> torch.Tensor:
     """[out, in] as [panels, in, PANEL], which the inner loop reads from end to end."""
-    padded = functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
-    return padded.unflatten(0, (-1, PANEL)).transpose(1, 2)
+    panels = functional.pad(weight, (0, 0, 0, -len(weight) % PANEL)).unflatten(0, (-1, PANEL))
+    if weight.dtype == torch.bfloat16:
+        panels = panels.unflatten(1, (2, LANES)).transpose(1, 2).flatten(1, 2)
+    return panels.transpose(1, 2)
+
+
+def unpack_rows(packed: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    places = rows % PANEL
+    if packed.dtype == torch.bfloat16:
+        places = places % LANES * 2 + places // LANES
+    return packed[rows // PANEL, :, places]
+
+
+@inlined
+def _deltas_into(y: Pointer, op: Product) -> lora.Deltas:
+    widths = op.width_0, op.width_1, op.width_2
+    return lora.Deltas(y, op.x, op.depth, op.first_target, widths[0], widths[1], widths[2])
+
+
+@routine
+def _run_job(
+    job: int, jobs: Pointer, parts: int, step: Step, deltas: lora.Deltas, wanted: Pointer
+) -> int:
+    """Returns this thread's next job, whose tiles it has listed and begun to prefetch."""
+    following = claim(jobs)
+    lora.list_tiles(wanted, following, parts, step, deltas)
+    lora.run_job(job, parts, step, deltas, True, wanted)
+    return following
 
 
 @parallel
 def _multiply_share(
-    task: int, shares: int, out: Array, x: Array, packed: int, dtype: int, itemsize: int
+    share: int, shares: int, counters: Pointer, step: Step, op: Product, beside: bool, onto: bool
 ) -> None:
-    (num_rows, depth), width = x.shape, out.shape[1]
-    block, share = divmod(task, shares)
-    first, end = block * _BLOCK_ROWS, min(num_rows, (block + 1) * _BLOCK_ROWS)
-    panels = -(-width // PANEL)
+    """Takes panels from its own share, and then from the others', which may be on slower cores.
+
+    `beside` also makes the deltas, in their own room. `onto` adds to what `out` holds.
+    """
+    depth, width, num_rows = op.depth, op.width, step.num_rows
+    own, few = -(-width // (PANEL * shares)), num_rows <= _FEW_ROWS
+    columns = PANEL * -(-own // -(-own // _STREAMS)) if few else PANEL
+    panels, blocks = -(-width // columns), -(-num_rows // BLOCK_ROWS)
+    block_rows = -(-num_rows // (blocks * _TILE_ROWS)) * _TILE_ROWS
+    tiles, turn_bytes = block_rows // _TILE_ROWS, PANEL * _ITEMSIZES[op.dtype]
     # A panel's tiles prefetch the next panel between them, so that reading hides behind sums.
-    tiles = -(-(end - first) // _TILE_ROWS)
-    panel_bytes = depth * PANEL * itemsize
-    step = -(-PANEL * itemsize // tiles)
-    lead = panel_bytes if tiles > 1 else 4096
-    for panel in range(panels * share // shares, panels * (share + 1) // shares):
-        weights, column = packed + panel * panel_bytes, panel * PANEL
-        ahead = weights + lead
-        for row in range(first, end, _TILE_ROWS):
-            _tile(
-                (start(out) + (row * width + column), width),
-                (start(x) + row * depth, depth),
-                (weights, PANEL, dtype),
-                (ahead, step),
-                end - row,
-                depth,
-                width - column,
-                False,
-            )
-            ahead += step * depth
+    stride, lead = -(-turn_bytes // tiles), depth * turn_bytes if tiles > 1 else _LEAD
+
+    deltas = _deltas_into(op.deltas, op)
+    num_jobs, parts = lora.count_jobs(shares, step, deltas)
+    jobs, wanted = counters + shares * _COUNTER_STRIDE, table_at(address(scratch(_WANTED_SIZE)))
+    job = claim(jobs) if beside else num_jobs
+    lora.list_tiles(wanted, job, parts, step, deltas)
+    wait = 0  # tiles of the base to do before that job
+
+    for other in range(share, share + shares):
+        owner = other % shares
+        first, end = panels * blocks * owner // shares, panels * blocks * (owner + 1) // shares
+        for _ in range(first, end):
+            item = first + claim(counters + owner * _COUNTER_STRIDE)
+            if item >= end:
+                break
+            block, panel = divmod(item, panels)
+            column = panel * columns
+            weights = op.packed + column // PANEL * depth * turn_bytes
+            ahead, last = weights + lead, min(num_rows, (block + 1) * block_rows)
+            for row in range(block * block_rows, last, _TILE_ROWS):
+                also = (0, 0)
+                if job < num_jobs:
+                    total = panels * tiles
+                    wait = wait or max(1, total * (job + 1) // num_jobs - total * job // num_jobs)
+                    most = min(wanted[prefetching.LEFT] // wait, depth * CACHE_LINE)
+                    also = prefetching.take(wanted, most, depth)
+                out, x = (op.out + (row * width + column), width), (op.x + row * depth, depth)
+                w = (weights, PANEL, op.dtype, op.scales, column)
+                fetch, count = (ahead, stride, also[0], also[1]), min(columns, width - column)
+                if few:
+                    _wide_tile(out, x, w, fetch, last - row, depth, count, onto)
+                else:
+                    _tile(out, x, w, fetch, last - row, depth, count, onto)
+                ahead += stride * depth
+                if job < num_jobs:
+                    wait -= 1
+                    if not wait:
+                        job = _run_job(job, jobs, parts, step, deltas, wanted)
+    while job < num_jobs:
+        job = _run_job(job, jobs, parts, step, deltas, wanted)
 
 
-@kernel
-def matmul(threads: int, out: Array, x: Array, packed: int, dtype: int, itemsize: int) -> None:
-    """out = x @ W.T, where `packed` is the address of pack(W) and `dtype` indexes DTYPES."""
-    blocks = -(-len(x) // _BLOCK_ROWS)
-    _multiply_share(threads, blocks * threads, (threads, out, x, packed, dtype, itemsize))
+@parallel
+def _finish_rows(task: int, tasks: int, step: Step, op: Product, beside: bool) -> None:
+    for row in range(step.num_rows * task // tasks, step.num_rows * (task + 1) // tasks):
+        if beside:
+            add_to(op.out + row * op.width, op.deltas + row * op.width, op.width)
+        if address(op.bias):
+            add_to(op.out + row * op.width, op.bias, op.width)
+
+
+@routine
+def multiply(threads: int, step: Step, op: Product) -> None:
+    """Either way the deltas are summed before they meet the base, so a row rounds the same."""
+    adapted = address(op.deltas) != 0
+    beside = adapted and step.num_rows <= BLOCK_ROWS
+    onto = adapted and not beside
+    if adapted and step.num_adapted < step.num_rows:
+        clear(op.deltas if beside else op.out, step.num_rows * op.width)
+    if onto:
+        lora.add_deltas(threads, step, _deltas_into(op.out, op), True)
+
+    shares, counters = min(threads, _MAX_THREADS), table_at(address(scratch(_COUNTERS_SIZE)))
+    for share in range(shares + 1):
+        counters[share * _COUNTER_STRIDE] = 0
+    _multiply_share(shares, shares, (shares, counters, step, op, beside, onto))
+    if beside or address(op.bias):
+        tasks = min(threads, -(-step.num_rows // _TILE_ROWS))
+        _finish_rows(threads, tasks, (tasks, step, op, beside))

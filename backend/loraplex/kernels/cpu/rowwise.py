@@ -1,24 +1,70 @@
 """The operations that treat each token on its own: norm, activation, RoPE and the KV write."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from loraplex.kernels.cpu.compiler import kernel, parallel, routine
+from loraplex.kernels.cpu.compiler import inlined, parallel, routine
+from loraplex.kernels.cpu.operands import Floats, Step
 from loraplex.kernels.cpu.simd import (
     LANES,
-    Array,
     Pointer,
+    address,
     exp,
     lane_sum,
     load,
     scratch,
     splat,
-    start,
     store,
 )
 from loraplex.kernels.layout import MAX_HEAD_DIM, PAGE_TOKENS
 
 # Tokens in a task. A page's worth, so that threads seldom write keys into the same cache lines.
 _ROWS = PAGE_TOKENS
+
+
+class AddNorm(NamedTuple):
+    """See Kernels.add_norm."""
+
+    out: Floats
+    residual: Floats
+    update: Floats
+    width: int
+    weight: Floats
+    bias: Floats
+    eps: float
+
+
+class Activate(NamedTuple):
+    """See Kernels.activate."""
+
+    out: Floats
+    x: Floats
+    width: int  # of `out`
+    gated: int
+    linear: float
+    cubic: float
+
+
+class RotateAndStore(NamedTuple):
+    """See Kernels.rotate_and_store."""
+
+    queries: Floats
+    qkv: Floats
+    rope: Floats
+    qk_norm: Floats
+    eps: float
+    kv: Floats
+    page_stride: int
+    num_heads: int
+    num_kv_heads: int
+    dim: int
+
+
+@routine
+def clear(out: Pointer, width: int) -> None:
+    for i in range(0, width, LANES):
+        store(out + i, splat(0.0), width - i)
 
 
 @routine
@@ -34,7 +80,7 @@ def _rms_norm(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: float)
 
 
 @routine
-def _add(out: Pointer, extra: Pointer, width: int) -> None:
+def add_to(out: Pointer, extra: Pointer, width: int) -> None:
     for i in range(0, width, LANES):
         store(out + i, load(out + i, width - i) + load(extra + i, width - i), width - i)
 
@@ -50,48 +96,42 @@ def _centre(out: Pointer, x: Pointer, width: int) -> None:
 
 
 @parallel
-def _norm_rows(
-    task: int, out: Array, residual: Array, update: Array, weight: Array, bias: Array, eps: float
-) -> None:
-    width = out.shape[1]
-    for row in range(task * _ROWS, min(len(out), (task + 1) * _ROWS)):
-        x, result = start(residual) + row * width, start(out) + row * width
-        if len(update):
-            _add(x, start(update) + row * width, width)
-        if len(bias):
+def _norm_rows(task: int, num_rows: int, op: AddNorm) -> None:
+    width = op.width
+    for row in range(task * _ROWS, min(num_rows, (task + 1) * _ROWS)):
+        x, result = op.residual + row * width, op.out + row * width
+        if address(op.update):
+            add_to(x, op.update + row * width, width)
+        if address(op.bias):
             _centre(result, x, width)
-            _rms_norm(result, result, start(weight), width, eps)
-            _add(result, start(bias), width)
+            _rms_norm(result, result, op.weight, width, op.eps)
+            add_to(result, op.bias, width)
         else:
-            _rms_norm(result, x, start(weight), width, eps)
+            _rms_norm(result, x, op.weight, width, op.eps)
 
 
-@kernel
-def add_norm(
-    threads: int, out: Array, residual: Array, update: Array, weight: Array, bias: Array, eps: float
-) -> None:
-    """See Kernels.add_norm. An absent update or bias is an empty one."""
-    _norm_rows(threads, -(-len(out) // _ROWS), (out, residual, update, weight, bias, eps))
+@inlined
+def add_norm(threads: int, step: Step, op: AddNorm) -> None:
+    _norm_rows(threads, -(-step.num_rows // _ROWS), (step.num_rows, op))
 
 
 @parallel
-def _activate_rows(task: int, out: Array, x: Array, linear: float, cubic: float) -> None:
-    width = out.shape[1]
-    for row in range(task * _ROWS, min(len(out), (task + 1) * _ROWS)):
-        source, target = start(x) + row * x.shape[1], start(out) + row * width
+def _activate_rows(task: int, num_rows: int, op: Activate) -> None:
+    width, linear, cubic = op.width, splat(-op.linear), splat(op.cubic)
+    for row in range(task * _ROWS, min(num_rows, (task + 1) * _ROWS)):
+        source, target = op.x + row * width * (1 + op.gated), op.out + row * width
         for i in range(0, width, LANES):
             left = width - i
             gate = load(source + i, left)
-            result = gate / (splat(1.0) + exp(gate * (splat(-linear) - splat(cubic) * gate * gate)))
-            if x.shape[1] > width:
+            result = gate / (splat(1.0) + exp(gate * (linear - cubic * gate * gate)))
+            if op.gated:
                 result = result * load(source + (width + i), left)
             store(target + i, result, left)
 
 
-@kernel
-def activate(threads: int, out: Array, x: Array, linear: float, cubic: float) -> None:
-    """See Kernels.activate. It is gated if `out` is the narrower."""
-    _activate_rows(threads, -(-len(out) // _ROWS), (out, x, linear, cubic))
+@inlined
+def activate(threads: int, step: Step, op: Activate) -> None:
+    _activate_rows(threads, -(-step.num_rows // _ROWS), (step.num_rows, op))
 
 
 @routine
@@ -105,52 +145,31 @@ def _rotate(out: Pointer, x: Pointer, angles: Pointer, half: int) -> None:
 
 
 @parallel
-def _rotate_rows(
-    task: int,
-    queries: Array,
-    qkv: Array,
-    rope: Array,
-    qk_norm: Array,
-    eps: float,
-    kv: Array,
-    slots: Array,
-) -> None:
-    num_tokens, num_heads, dim = queries.shape
-    num_kv_heads = kv.shape[2]
-    work = scratch(MAX_HEAD_DIM)
-    for row in range(task * _ROWS, min(num_tokens, (task + 1) * _ROWS)):
-        angles = start(rope) + row * dim
-        page_id, slot = divmod(slots[row], PAGE_TOKENS)
-        page = start(kv) + page_id * (kv.strides[0] // 4)
-        for head in range(num_heads + 2 * num_kv_heads):
-            x, kv_head = start(qkv) + (row * qkv.shape[1] + head * dim), head - num_heads
+def _rotate_rows(task: int, step: Step, op: RotateAndStore) -> None:
+    num_heads, num_kv_heads, dim = op.num_heads, op.num_kv_heads, op.dim
+    work, all_heads = scratch(MAX_HEAD_DIM), num_heads + 2 * num_kv_heads
+    for row in range(task * _ROWS, min(step.num_rows, (task + 1) * _ROWS)):
+        angles = op.rope + row * dim
+        page_id, slot = divmod(step.slots[row], PAGE_TOKENS)
+        page = op.kv + page_id * op.page_stride
+        for head in range(all_heads):
+            x, kv_head = op.qkv + (row * all_heads + head) * dim, head - num_heads
             stored = page + kv_head * PAGE_TOKENS * dim
             if kv_head >= num_kv_heads:
                 for i in range(0, dim, LANES):
                     store(stored + (slot * dim + i), load(x + i, dim - i), dim - i)
                 continue
-            if len(qk_norm):
-                _rms_norm(work, x, start(qk_norm) + (0 if kv_head < 0 else dim), dim, eps)
+            if address(op.qk_norm):
+                _rms_norm(work, x, op.qk_norm + (0 if kv_head < 0 else dim), dim, op.eps)
                 x = work
             if kv_head < 0:
-                _rotate(start(queries) + (row * num_heads + head) * dim, x, angles, dim // 2)
+                _rotate(op.queries + (row * num_heads + head) * dim, x, angles, dim // 2)
             else:
                 _rotate(work, x, angles, dim // 2)
                 for i in range(dim):
                     stored[i * PAGE_TOKENS + slot] = work[i]
 
 
-@kernel
-def rotate_and_store(
-    threads: int,
-    queries: Array,
-    qkv: Array,
-    rope: Array,
-    qk_norm: Array,
-    eps: float,
-    kv: Array,
-    slots: Array,
-) -> None:
-    """See Kernels.rotate_and_store. No norm is one with no rows."""
-    args = (queries, qkv, rope, qk_norm, eps, kv, slots)
-    _rotate_rows(threads, -(-len(qkv) // _ROWS), args)
+@inlined
+def rotate_and_store(threads: int, step: Step, op: RotateAndStore) -> None:
+    _rotate_rows(threads, -(-step.num_rows // _ROWS), (step, op))

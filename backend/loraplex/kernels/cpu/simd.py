@@ -141,9 +141,10 @@ def exp(builder: Any, x: Any) -> Any:
     return builder.select(tiny, VECTOR(0), builder.fmul(series, builder.bitcast(exponent, VECTOR)))
 
 
-@_operation(types.int64(_pointer))
-def address(builder: Any, pointer: Any) -> Any:
-    return builder.ptrtoint(pointer, I64)
+@intrinsic
+def address(typing: Any, pointer: Any) -> Any:
+    """0 for an operand that was None."""
+    return types.int64(pointer), lambda _, builder, __, values: builder.ptrtoint(values[0], I64)
 
 
 def pointer_to(element: Any) -> Any:
@@ -159,6 +160,12 @@ table_at, floats_at = pointer_to(types.int64), pointer_to(types.float32)
 @_operation(types.float32(types.int64))
 def float_from_bits(builder: Any, bits: Any) -> Any:
     return builder.bitcast(builder.trunc(bits, I32), F32)
+
+
+@_operation(types.int64(types.CPointer(types.int64)))
+def claim(builder: Any, counter: Any) -> Any:
+    """Adds one to a counter that threads share, and returns what it was."""
+    return builder.atomic_rmw("add", counter, I64(1), "monotonic")
 
 
 @intrinsic

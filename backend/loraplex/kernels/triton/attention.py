@@ -1,5 +1,7 @@
 """Paged attention. A program takes one tile's tokens and all the query heads of one KV head."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -106,6 +108,11 @@ def _merge_splits(
     tl.store(out + row * dim + channels, result.to(out.dtype.element_ty), channels < dim)
 
 
+@cache
+def _is_before_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
+
+
 def attention(
     queries: torch.Tensor, kv: torch.Tensor, batch: AttentionBatch, form: Attention
 ) -> torch.Tensor:
@@ -117,6 +124,8 @@ def attention(
     block_d = max(16, triton.next_power_of_2(dim))
     # Keys and values are staged in shared memory, which wide heads in fp32 would overflow.
     block_n = max(16, min(64, 16384 // (block_d * kv.dtype.itemsize)))
+    if block_m > 16 and _is_before_hopper(kv.device):
+        block_n = min(block_n, 32)  # any wider, registers spill there
     # A few decoding sequences cannot fill a GPU, so each one's keys are shared out.
     splits = 1
     if batch.tile_tokens == 1:

@@ -1,7 +1,10 @@
 """The GPU back end: cuBLAS through torch for the base matrices, and Triton-lang for the rest."""
 
+import torch
+
 from loraplex.kernels.interface import Kernels
-from loraplex.kernels.triton import attention, lora, rowwise
+from loraplex.kernels.layout import Linear
+from loraplex.kernels.triton import attention, int8, lora, rowwise
 
 
 class TritonKernels(Kernels):
@@ -16,6 +19,9 @@ class TritonKernels(Kernels):
     activate = staticmethod(rowwise.activate)
     rotate_and_store = staticmethod(rowwise.rotate_and_store)
     attention = staticmethod(attention.attention)
+
+    def matmul(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
+        return super().matmul(x, linear) if linear.scales is None else int8.matmul(x, linear)
 
     # Two sizes of each and no more, because every size is compiled apart.
 

@@ -169,7 +169,7 @@ def add_lora(
     few_rows = batch.chunk_rows <= 16
     # Measured on an H200: halving or doubling a block, or the splits, gained nothing.
     block_k = min(256 if few_rows and x.dtype != torch.float32 else 128, pool.tile_width)
-    block_n = min(128, pool.tile_width)
+    block_n = min(128 if few_rows else 64, pool.tile_width)  # any wider, registers spill
     # Few chunks cannot fill a GPU, so each one's sum over the input is shared out.
     splits = triton.next_power_of_2(triton.cdiv(linear.in_features, block_k))
     splits = min(splits, 8 if few_rows else 4)

@@ -1,0 +1,55 @@
+"""This machine's rates of arithmetic and of reading, and the speeds that they allow."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.workload import NEW_TOKENS, PROMPT_TOKENS, RANK
+from loraplex.kernels.memory import reserve
+from loraplex.models.config import ModelConfig
+
+
+class Rates(NamedTuple):
+    flops: float
+    bandwidth: float
+
+
+def _seconds(run: Callable[[], object], repeats: int) -> float:
+    """The mean after a warm-up, since the engines too are timed over a stretch."""
+    run()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    return (time.perf_counter() - start) / repeats
+
+
+def measure() -> Rates:
+    """Reading is the quickest of three ways to do it."""
+    a, b, out = torch.rand(3, 2048, 2048)
+    flops = 2 * 2048**3 / _seconds(lambda: torch.mm(a, b, out=out), 20)
+    data = reserve(2**30).view(torch.float32).fill_(1).view(-1, 2**16)
+    ways = (data.sum, lambda: data @ data[0], lambda: data[:, 0] @ data)
+    return Rates(flops, data.nbytes / min(_seconds(way, 5) for way in ways))
+
+
+def limits(
+    config: ModelConfig, rates: Rates, prompt_tokens: int = PROMPT_TOKENS
+) -> dict[str, float]:
+    """Output tokens each second, for fp32 arithmetic on 16-bit weights. A full batch is bound by
+    its matmuls, and one request by the bytes that a step reads."""
+    layers = sum(p.in_features * p.out_features for p in config.projections)
+    adapter = sum(RANK * (p.in_features + p.out_features) for p in config.projections)
+    head = config.vocab_size * config.hidden_size
+
+    def by_arithmetic(each_token: int) -> float:
+        products = (prompt_tokens + NEW_TOKENS - 1) * each_token + NEW_TOKENS * head
+        return NEW_TOKENS * rates.flops / (2 * products)
+
+    return {
+        "base": by_arithmetic(layers),
+        "one": by_arithmetic(layers + adapter),
+        "distinct": by_arithmetic(layers + adapter),
+        "single": rates.bandwidth / (2 * (layers + head + adapter)),
+    }

@@ -12,6 +12,8 @@ from typing import NamedTuple
 class LocalServer(NamedTuple):
     url: str
     pid: int
+    gateway: str
+    metrics: str
 
 
 def free_ports(count: int) -> list[int]:
@@ -26,15 +28,20 @@ def free_ports(count: int) -> list[int]:
 def local_server(
     model: str | Path, adapters: Path | None = None, *flags: str
 ) -> Iterator[LocalServer]:
-    http, grpc, metrics = free_ports(3)
+    http, grpc, metrics, openai = free_ports(4)
     command = [sys.executable, "-m", "loraplex", "serve", str(model)]
     command += [f"--adapters={adapters}"] if adapters else []
-    command += [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}", *flags]
+    command += [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"]
+    command += [f"--openai-port={openai}", *flags]
     # Progress goes to standard error. Standard output has only the line that says it is ready.
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             if not process.stdout.readline():
                 raise SystemExit("The server did not start.")
-            yield LocalServer(f"grpc://127.0.0.1:{grpc}", process.pid)
+            yield LocalServer(
+                f"grpc://127.0.0.1:{grpc}",
+                process.pid,
+                *(f"http://127.0.0.1:{port}" for port in (openai, metrics)),
+            )
         finally:
             process.terminate()

@@ -1,5 +1,8 @@
 """Errors that a user can act on. Each carries the Triton code that it is reported under."""
 
+import errno
+import re
+
 
 class LoraplexError(Exception):
     """A fault of the server's own, and the base of all the others."""
@@ -40,6 +43,19 @@ def as_loraplex_error(error: Exception) -> LoraplexError:
     if isinstance(error, LoraplexError):
         return error
     return LoraplexError(f"{type(error).__name__}: {error}")
+
+
+def shortage_remedy(error: BaseException) -> str | None:
+    """One line, if that error says that the disk or the memory is full."""
+    text = " ".join(str(error).split())[:200]
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return f"the disk is full ({text}). Free some space, or move TMPDIR and XDG_CACHE_HOME"
+    if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", text):
+        return (
+            f"there is too little memory ({text or 'MemoryError'}). Lower --memory or --instances, "
+            "or try --quantize int8"
+        )
+    return None
 
 
 def shown(value: object, limit: int = 80) -> str:

@@ -6,15 +6,23 @@ from typing import Any
 
 from loraplex.errors import InvalidArgumentError
 
+MAX_DEPTH = 100
+
 
 def parse_json(source: str | bytes, what: str) -> Any:
     """Bytes may be UTF-8, -16 or -32, with a byte-order mark or without, as editors save them."""
+    too_deep = InvalidArgumentError(f"{what} is nested too deeply: the limit is {MAX_DEPTH}")
     try:
-        return json.loads(source)
+        level = [value := json.loads(source)]
     except RecursionError:
-        raise InvalidArgumentError(f"{what} is nested too deeply") from None
+        raise too_deep from None
     except ValueError as error:
         raise InvalidArgumentError(f"{what} is not valid JSON: {error}") from None
+    for _ in range(MAX_DEPTH + 1):
+        if not (nested := [x for x in level if isinstance(x, dict | list)]):
+            return value
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    raise too_deep
 
 
 def parse_object(source: str | bytes, what: str) -> dict[str, Any]:

@@ -77,6 +77,14 @@ def _parse_aliases(value: Any) -> tuple[str, ...]:
     return aliases
 
 
+def _parse_weights(value: Any) -> tuple[str, ...]:
+    weights = _parse_list(value)
+    numbers = [re.fullmatch(r".*=([0-9]{1,6}(\.[0-9]{1,6})?)", weight) for weight in weights]
+    if not all(number and float(number[1]) for number in numbers):
+        raise ValueError("PATTERN=WEIGHT, with a weight above 0")
+    return weights
+
+
 def _one_of(*choices: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
         if str(value) not in choices:
@@ -150,6 +158,9 @@ class Settings:
         "host memory for the adapters in use and lately used (default: 1GiB on the CPU, "
         "an eighth of RAM for each GPU)",
     )
+    max_adapter_bytes: int = _setting(
+        8 * 2**30, parse_size, "SIZE", "the largest weights file of an adapter (default: 8GiB)"
+    )
     image_cache: int | None = _setting(
         None,
         parse_size,
@@ -190,6 +201,12 @@ class Settings:
     max_queue: int = _setting(
         2048, parse_count, "N", "requests that may wait on an instance (default: 2048)"
     )
+    weight: tuple[str, ...] = _setting(
+        (),
+        _parse_weights,
+        "PATTERN=WEIGHT",
+        "under contention, each adapter that matches gets that many shares of service (default: 1)",
+    )
     accumulate_requests: int | None = _setting(
         None,
         parse_count,
@@ -218,6 +235,13 @@ class Settings:
         _parse_seconds,
         "SECONDS",
         "the deadline of a request that sets no timeout_s (default: 600)",
+    )
+    step_timeout: float | None = _setting(
+        None,
+        _parse_seconds,
+        "SECONDS",
+        "`serve` restarts an engine whose step takes longer (default: 20, or more for a large "
+        "model on the CPU)",
     )
     kernels: str = _setting(
         "auto",

@@ -5,6 +5,7 @@ from loraplex_client.errors import (
     InvalidArgumentError,
     LoraplexError,
     NotFoundError,
+    OverloadedError,
     UnavailableError,
     UnreachableError,
 )
@@ -19,6 +20,7 @@ __all__ = [
     "InvalidArgumentError",
     "LoraplexError",
     "NotFoundError",
+    "OverloadedError",
     "Stream",
     "UnavailableError",
     "UnreachableError",

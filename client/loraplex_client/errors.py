@@ -25,6 +25,10 @@ class UnavailableError(LoraplexError):
     code = "UNAVAILABLE"
 
 
+class OverloadedError(UnavailableError):
+    """The queue is full."""
+
+
 class UnreachableError(UnavailableError):
     """No server answered, or the connection broke."""
 
@@ -32,6 +36,8 @@ class UnreachableError(UnavailableError):
 def error_from_message(message: str) -> LoraplexError:
     """Triton loses the code on most routes, so Loraplex starts each message with it."""
     code, _, rest = message.partition(": ")
+    if code == OverloadedError.code and rest.startswith("the queue is full"):
+        return OverloadedError(rest)
     for kind in (InvalidArgumentError, NotFoundError, UnavailableError, LoraplexError):
         if code == kind.code:
             return kind(rest)

@@ -67,6 +67,9 @@ class StreamReader:
 
     def read(self, tensors: Tensors) -> Completion:
         (completion,) = read_completions(tensors)
+        return self.note(completion)
+
+    def note(self, completion: Completion) -> Completion:
         self._unfinished -= completion.finish_reason is not None
         return completion
 

@@ -71,7 +71,7 @@ def test_the_samples_of_a_request_count_once():
     assert len(step(scheduler).pieces) == 1
     add(scheduler, 2)
     assert [piece.sequence for piece in step(scheduler).pieces[1:]] == samples
-    assert scheduler.num_running_requests == 2
+    assert len(scheduler.running_requests) == 2
 
 
 def test_a_cancelled_arrival_leaves_at_once_and_no_longer_counts():

@@ -64,7 +64,8 @@ def test_what_a_failed_step_wrote_is_not_offered():
     scheduler = make()
     run_alone(scheduler, range(5))
     sequences = [add(scheduler, range(13)) for _ in range(2)]
-    scheduler.distrust(scheduler.schedule())
+    for piece in scheduler.schedule().pieces:
+        scheduler.distrust(piece)
     for sequence in sequences:
         scheduler.remove(sequence)
     assert [run_alone(scheduler, range(13)) for _ in range(2)] == [4, 12]

@@ -24,11 +24,13 @@ def wait_for(condition, seconds=30):
 
 
 class Server:
-    """`command` gets the three port flags, which `serve` and tritonserver spell alike."""
+    """`command` gets the port flags, which `serve` and tritonserver spell alike."""
 
     def __init__(self, command, models=("loraplex",), **popen):
-        self.http_port, self.grpc_port, self.metrics_port = ports = free_ports(3)
-        flags = [f"--{n}-port={p}" for n, p in zip(("http", "grpc", "metrics"), ports, strict=True)]
+        self.http_port, self.grpc_port, self.metrics_port, self.openai_port = free_ports(4)
+        self.has_gateway = "serve" in command
+        names = ["http", "grpc", "metrics"] + ["openai"] * self.has_gateway
+        flags = [f"--{name}-port={getattr(self, f'{name}_port')}" for name in names]
         self.models = models
         self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -54,6 +56,10 @@ class Server:
     def url(self, scheme="grpc"):
         return f"{scheme}://127.0.0.1:{self.grpc_port if scheme == 'grpc' else self.http_port}"
 
+    @property
+    def gateway(self):
+        return f"http://127.0.0.1:{self.openai_port}"
+
     def client(self, scheme="grpc", model="loraplex"):
         return Client(self.url(scheme), model, timeout=120)
 
@@ -69,6 +75,7 @@ class Server:
                 with self.client("http", model) as client:
                     wait_for(lambda: self.process.poll() is not None or client.is_ready(), 240)
                 assert self.process.poll() is None, self.log
+            wait_for(lambda: not self.has_gateway or "Ready" in self.log, 60)
         except BaseException:
             self.__exit__()
             raise

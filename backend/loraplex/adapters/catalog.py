@@ -1,5 +1,6 @@
 """Which folders an `adapter_id` means. The file system is the only register."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,10 @@ from loraplex.errors import InvalidArgumentError, NotFoundError, shown
 from loraplex.paths import to_path, to_text
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?", re.ASCII)
-_TERM = re.compile(r"\s*(.+?)\s*:\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(?:\+(?=.)|\Z)")
+_TERM = re.compile(
+    r"\s*+(.*?\S)\s*+:\s*+([-+]?(?>\d+\.?\d*|\.\d+)(?:[eE][-+]?\d++)?)\s*+(?:\+(?=.)|\Z)"
+)
+_UPLOAD = re.compile(r"\.upload-\w{1,64}", re.ASCII)
 _MAX_TERMS, _MAX_WEIGHT, _MAX_ID_LENGTH = 32, 1e6, 4096
 
 
@@ -20,6 +24,13 @@ class Term(NamedTuple):
     name: str
     weight: float
     source: Path | str  # a folder, or a hub id that is not downloaded yet
+
+
+Patterns = Sequence[str] | None
+
+
+def is_visible(name: str, patterns: Patterns) -> bool:
+    return patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 class Catalog:
@@ -44,23 +55,29 @@ class Catalog:
             else:
                 self._aliases[name] = self._read_target(name, target)
 
-    def resolve(self, adapter_id: str) -> list[Term]:
+    def resolve(self, adapter_id: str, patterns: Patterns = None) -> list[Term]:
         """An exact name wins over a mix."""
         if len(adapter_id) > _MAX_ID_LENGTH:
             raise NotFoundError(f"no adapter {shown(adapter_id)}")
         try:
-            return [Term(adapter_id, 1.0, self.source(adapter_id))]
+            return [Term(adapter_id, 1.0, self.source(adapter_id, patterns))]
         except NotFoundError:
             if ":" not in adapter_id:
                 raise
-        return [Term(name, weight, self.source(name)) for name, weight in _parse_mix(adapter_id)]
+        return [
+            Term(name, weight, self.source(name, patterns))
+            for name, weight in _parse_mix(adapter_id)
+        ]
 
-    def source(self, name: str) -> Path | str:
+    def source(self, name: str, patterns: Patterns = None) -> Path | str:
+        if not is_visible(name, patterns):
+            self._below_root(name)  # which refuses what it would refuse of anyone
+            raise NotFoundError(f"no adapter {shown(name)}")
         if name in self.base_names:
             raise InvalidArgumentError(f"{shown(name)} is the base model: leave it out")
         source = self._aliases.get(name) or self._below_root(name)
         if name not in self._aliases and not _holds_adapter(source):
-            allowed = any(fnmatchcase(name, pattern) for pattern in self._hub_patterns)
+            allowed = is_visible(name, self._hub_patterns)
             source = name if allowed and _HUB_ID.fullmatch(name) else None
         if isinstance(source, str):
             return self.downloaded.get(source, source)
@@ -72,6 +89,18 @@ class Catalog:
         found = set(_walk(self._root, "", ())) if self._root else set()
         requested = self.downloaded.copy().keys() - self._aliases.values()
         return sorted(found | self._aliases.keys() | requested | self.base_names)
+
+    def staged(self, upload: str, name: str) -> Path:
+        """The hidden folder in which an upload waits to become that adapter."""
+        if name in self._aliases or name in self.base_names:
+            raise InvalidArgumentError(f"{shown(name)} is an alias, which would hide the upload")
+        if (
+            self._root is None
+            or not _UPLOAD.fullmatch(upload)
+            or not (self._root / upload).is_dir()
+        ):
+            raise NotFoundError(f"no upload {shown(upload)}")
+        return self._root / upload
 
     def _below_root(self, name: str) -> Path | None:
         parts = name.split("/")
@@ -96,6 +125,14 @@ class Catalog:
         raise InvalidArgumentError(
             f"--adapter {name}={target}: that is no adapter's folder, name or hub id"
         )
+
+
+def first_name(adapter_id: str) -> str:
+    """The first of a mix's names in the alphabet, by its text alone."""
+    if ":" in adapter_id and len(adapter_id) <= _MAX_ID_LENGTH:
+        with contextlib.suppress(InvalidArgumentError):
+            return min(name for name, _ in _parse_mix(adapter_id))
+    return adapter_id[:_MAX_ID_LENGTH]
 
 
 def _parse_mix(text: str) -> list[tuple[str, float]]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+import regex
+
 from loraplex.errors import InvalidArgumentError, shown
 
 MERGE = "Merge it into the base model and serve that"
@@ -33,6 +35,10 @@ _HARMLESS = {
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 _TIED = ("embed_tokens", "lm_head")
 _CLASSIFIERS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+MAX_RANK = 8192
+_RANKS = f"a whole number from 1 to {MAX_RANK}"
+_PATTERN_SECONDS = 2
+_PLAIN = re.compile(r"[\w.]+")
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class AdapterConfig:
         if module in targets or not self.layers:
             return _matches(targets, module)
         kinds = "|".join(self.layers_pattern) or "[^.]*"
-        index = re.search(rf"(?:^|\.)(?:{kinds})\.(?P<index>\d+)\.", module)
+        index = _search("search", rf"(?:^|\.)(?:{kinds})\.(?P<index>\d+)\.", module)
         return _matches(targets, module) and bool(index and int(index["index"]) in self.layers)
 
     def saves(self, module: str) -> bool:
@@ -103,7 +109,7 @@ def parse_config(raw: Mapping[str, Any]) -> AdapterConfig:
     tokens = options.take("trainable_token_indices", _are_token_lists, "distinct token ids") or {}
     invocation = options.take("alora_invocation_tokens", _list_of(_is_index), "token ids")
     config = AdapterConfig(
-        rank=options.take("r", _is_rank, "a whole number above 0", 8),
+        rank=options.take("r", _is_rank, _RANKS, 8),
         alpha=options.take("lora_alpha", _is_number, "a number", 8),
         target_modules=options.take("target_modules", _are_names, "names or a pattern"),
         exclude_modules=options.take("exclude_modules", _are_names, "names or a pattern"),
@@ -189,7 +195,7 @@ def _parse_mlx(options: _Options) -> AdapterConfig:
     kind = options.take("fine_tune_type", _is_text, "a string", "lora")
     if kind not in ("lora", "dora"):
         raise InvalidArgumentError(f"its fine_tune_type is {shown(kind)}, not a LoRA. {MERGE}")
-    rank = lora.take("rank", _is_rank, "a whole number above 0", 8)
+    rank = lora.take("rank", _is_rank, _RANKS, 8)
     scale = lora.take("scale", _is_number, "a number", 20.0)
     warnings = []
     if (alpha := lora.take("alpha", _is_number, "a number", rank)) != rank:
@@ -215,7 +221,7 @@ def _matches(names: str | list[str] | None, module: str) -> bool:
     if not names:
         return False
     if isinstance(names, str):
-        return re.fullmatch(names, module) is not None
+        return _search("fullmatch", names, module) is not None
     return module in names or module.endswith(_endings(*names))
 
 
@@ -227,9 +233,22 @@ def _endings(*names: str) -> tuple[str, ...]:
 def _look_up(patterns: Mapping[str, Any], module: str, default: Any) -> Any:
     """The first pattern that matches the end of the name wins."""
     for pattern, value in patterns.items():
-        if re.match(rf"(.*\.)?({pattern})$", module):
+        # Trainers list every module by its plain name, which needs no regex to rule out.
+        if _PLAIN.fullmatch(pattern) and pattern.rpartition(".")[2] not in module:
+            continue
+        if _search("match", rf"(.*\.)?({pattern})$", module):
             return value
     return default
+
+
+def _search(how: str, pattern: str, module: str) -> Any:
+    """Not by `re`, which would hold the GIL for as long as a bad pattern backtracks."""
+    try:
+        return getattr(regex, how)(pattern, module, timeout=_PATTERN_SECONDS, concurrent=True)
+    except (TimeoutError, regex.error):
+        raise InvalidArgumentError(
+            f"the pattern {shown(pattern)} in its config takes too long to match. Simplify it"
+        ) from None
 
 
 def _is_text(value: Any) -> bool:
@@ -245,13 +264,13 @@ def _is_index(value: Any) -> bool:
 
 
 def _is_rank(value: Any) -> bool:
-    return _is_index(value) and value > 0
+    return _is_index(value) and 0 < value <= MAX_RANK
 
 
 def _is_pattern(value: Any) -> bool:
     try:
         return isinstance(re.compile(value).pattern, str)
-    except (re.error, TypeError):
+    except (re.error, TypeError, OverflowError, RecursionError):
         return False
 
 

@@ -6,10 +6,10 @@ from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import Any
 
-from loraplex.adapters.catalog import Catalog, Term
+from loraplex.adapters.catalog import Catalog, Patterns, Term, is_visible
 from loraplex.adapters.files import CONFIG_FILE, Stamp
 from loraplex.adapters.hub import download_adapter
-from loraplex.adapters.reader import refusal
+from loraplex.adapters.reader import Adapter, refusal
 from loraplex.adapters.selection import Selection, select
 from loraplex.adapters.store import AdapterStore, Claim
 from loraplex.errors import InvalidArgumentError, LoraplexError, NotFoundError, shown
@@ -28,14 +28,17 @@ class Library:
         self._downloads: dict[str, Future[Path]] = {}
         self._lock = threading.Lock()
 
-    def canonical(self, adapter_id: str | None) -> str:
+    def canonical(self, adapter_id: str | None, patterns: Patterns = None) -> str:
         """Empty for the base model, by whatever name."""
-        return "" if not adapter_id or adapter_id in self._catalog.base_names else adapter_id
+        name = adapter_id or ""
+        return "" if name in self._catalog.base_names and is_visible(name, patterns) else name
 
-    def fetch(self, adapter_id: str, claim: Claim, report: Report) -> None:
+    def fetch(
+        self, adapter_id: str, claim: Claim, report: Report, patterns: Patterns = None
+    ) -> None:
         """Calls `report` at most once, perhaps later and under a lock. Release the claim after."""
         try:
-            terms = self._catalog.resolve(adapter_id)
+            terms = self._catalog.resolve(adapter_id, patterns)
         except Exception as error:
             report(error)
             return
@@ -46,7 +49,7 @@ class Library:
                 if isinstance(error, Exception):
                     report(error)
                 elif not error:
-                    self.fetch(adapter_id, claim, report)
+                    self.fetch(adapter_id, claim, report, patterns)
 
             self._download(hub_ids[0]).add_done_callback(resume)
         else:
@@ -70,10 +73,19 @@ class Library:
             )
         return selections
 
-    def describe(self, in_pool: Container[str]) -> list[dict[str, Any]]:
-        """Reads configs only. Digests and faults in the weights are known after a first load."""
+    def describe(
+        self, in_pool: Container[str], adapter_id: str | None, patterns: Patterns
+    ) -> list[dict[str, Any]]:
+        """Every adapter, or those that an id names. Reads configs only, so digests and faults in
+        the weights are known after a first load."""
+        if adapter_id is None:
+            names = [name for name in self._catalog.names() if is_visible(name, patterns)]
+        elif self.canonical(adapter_id, patterns):
+            names = [term.name for term in self._catalog.resolve(adapter_id, patterns)]
+        else:
+            names = [adapter_id]  # the base model
         listing = []
-        for name in self._catalog.names():
+        for name in names:
             try:
                 listing.append({"name": name, **self._describe(name, in_pool)})
             except (NotFoundError, FileNotFoundError):
@@ -81,6 +93,14 @@ class Library:
             except (LoraplexError, OSError) as error:
                 listing.append({"name": name, "error": str(error)})
         return listing
+
+    def check_upload(self, upload: str, name: str) -> Adapter:
+        """Reads it as a request would, and keeps nothing."""
+        folder = self._catalog.staged(upload, name)
+        try:
+            return self.store.reader.read(folder, Stamp.of(folder))
+        except (InvalidArgumentError, OSError) as error:
+            raise refusal(name, error) from None
 
     def close(self) -> None:
         self._downloaders.shutdown(wait=False, cancel_futures=True)
@@ -132,6 +152,7 @@ class Library:
             entry["digest"] = version.digest
         if fault and adapter:
             return entry | {"warnings": [f"an earlier version is served, because {fault}"]}
+        self.store.reader.check_sizes(stamp)
         config, warnings = self.store.reader.check_config((source / CONFIG_FILE).read_bytes())
         entry["rank"] = max([config.rank, *config.rank_pattern.values()])
         if fault or stamp.weights_file is None:

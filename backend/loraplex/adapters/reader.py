@@ -1,5 +1,6 @@
 """Turns an adapter's folder into what the engine runs, using every tensor or refusing it all."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,9 +32,12 @@ from loraplex.models.sharding import Shard
 from loraplex.models.tokenizer import TextRules
 from loraplex.models.tower import TowerEdit
 from loraplex.parsing import parse_object
+from loraplex.settings import format_size
 
 # A loaded tokenizer takes about this many times the size of its files.
 _TOKENIZER_GROWTH = 10
+_MAX_CONFIG_BYTES: float = 4 * 2**20
+_MAX_TEXT_BYTES = 128 * 2**20
 
 
 class UnsupportedError(InvalidArgumentError):
@@ -69,10 +73,22 @@ class AdapterReader:
     kernels: Kernels
     text: TextReader
     adopt: Callable[[Sequence[Adaptation]], Adaptation] = itemgetter(0)  # see Forward.adopt
+    max_bytes: float = math.inf  # of the weights file
 
     @property
     def model(self) -> ModelConfig:
         return self.shards[0].model
+
+    def check_sizes(self, stamp: Stamp) -> None:
+        for name, file in stamp.items():
+            limit, remedy = _MAX_CONFIG_BYTES if name == CONFIG_FILE else _MAX_TEXT_BYTES, ""
+            if name in WEIGHTS_FILES:
+                limit, remedy = self.max_bytes, " (max_adapter_bytes)"
+            if file.size > limit and (name == stamp.weights_file or name not in WEIGHTS_FILES):
+                raise UnsupportedError(
+                    f"its {name} has {format_size(file.size)}, and the limit is "
+                    f"{format_size(limit)}{remedy}"
+                )
 
     def check_config(self, source: bytes) -> tuple[AdapterConfig, tuple[str, ...]]:
         """All that can be told without the weights: the config, and warnings."""
@@ -102,6 +118,7 @@ class AdapterReader:
 
     def read(self, folder: Path, stamp: Stamp) -> Adapter:
         """Raises OSError for a file that cannot be read, and InvalidArgumentError for a bad one."""
+        self.check_sizes(stamp)
         source = (folder / CONFIG_FILE).read_bytes()
         config, warnings = self.check_config(source)
         if stamp.weights_file is None:

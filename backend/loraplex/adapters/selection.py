@@ -14,6 +14,7 @@ class Selection:
     terms: tuple[tuple[Adapter, float], ...]  # each adapter once
     text: TextRules
     pinned: frozenset[str] = frozenset()  # digests
+    names: tuple[str, ...] = ()  # as the request gave them
 
     @property
     def is_plain(self) -> bool:
@@ -72,4 +73,5 @@ def select(
             first_name, text = name, adapter.text
         totals[adapter.digest] = (adapter, weight + totals.get(adapter.digest, (None, 0.0))[1])
     # In a fixed order, so that a+b and b+a are one mix.
-    return Selection(tuple(totals[digest] for digest in sorted(totals)), text, pinned)
+    terms = tuple(totals[digest] for digest in sorted(totals))
+    return Selection(terms, text, pinned, tuple(sorted({name for name, _, _ in named})))

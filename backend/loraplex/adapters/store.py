@@ -40,7 +40,7 @@ class AdapterStore:
         self.capacity = capacity
         self.pinned: Collection[Path] = ()
         self.on_drop: Callable[[str], None] = lambda digest: None
-        self.num_bytes = self.num_loads = 0
+        self.num_bytes = self.num_loads = self.num_drops = 0
         self._loaders = loaders
         self._lock = threading.Lock()
         self._latest: OrderedDict[Path, Version] = OrderedDict()  # least lately swept first
@@ -90,7 +90,7 @@ class AdapterStore:
                 found = {
                     folder: self._find(folder, stamp) for folder, stamp in claim.stamps.items()
                 }
-                need = sum(claim.stamps[f].weights_bytes for f in found if found[f] is None)
+                need = sum(self._guess(claim.stamps[f]) for f in found if found[f] is None)
                 self._evict(self.capacity - need, sparing=found.values())
                 # A lone request may pass the bound, or an adapter that large could never run.
                 if need and self._num_granted and self.num_bytes + need > self.capacity:
@@ -108,6 +108,10 @@ class AdapterStore:
             self._queue.popleft()
         self._evict(self.capacity)
 
+    def _guess(self, stamp: Stamp) -> int:
+        """Nothing for a file that will be refused unread, or it would empty the cache."""
+        return stamp.weights_bytes if stamp.weights_bytes <= self.reader.max_bytes else 0
+
     def _evict(self, limit: int, sparing: Collection[Version | None] = ()) -> None:
         while self.num_bytes > limit:
             if (oldest := next((v for v in self._idle if v not in sparing), None)) is None:
@@ -119,7 +123,7 @@ class AdapterStore:
         return version if version and version.serves(stamp) else None
 
     def _start(self, folder: Path, stamp: Stamp) -> Version:
-        version = Version(folder, stamp, stamp.weights_bytes)
+        version = Version(folder, stamp, self._guess(stamp))
         old, self._latest[folder] = self._latest.get(folder), version
         if old is not None:
             version.stand_in, version.digest = old.adapter or old.stand_in, old.digest
@@ -157,6 +161,7 @@ class AdapterStore:
         assert adapter is not None
         self._idle.pop(version, None)
         self.num_bytes -= version.num_bytes
+        self.num_drops += 1
         self._count_tokenizer(adapter, -1)
         version.adapter, version.num_bytes = None, 0
         # A pinned folder with the same content shares its copy in the pool.

@@ -60,7 +60,13 @@ def assemble(settings: Settings, device_name: str, sharers: int) -> Assembly:
 
     kernels, texts = forward.decoder.kernels, TextReader(folder, text)
     reader = AdapterReader(
-        settings.model, shards, lambda: checkpoint, kernels, texts, forward.adopt
+        settings.model,
+        shards,
+        lambda: checkpoint,
+        kernels,
+        texts,
+        forward.adopt,
+        settings.max_adapter_bytes,
     )
     capacity = resources.host_cache_bytes(settings, plan.device) // sharers
     store = AdapterStore(reader, resources.worker_pool("loader", 4), capacity)

@@ -10,6 +10,7 @@ from loraplex.models.tokenizer import TextRules, Tokenizer
 
 Labelled = tuple[Chunk, str]  # with where in the request it came from
 _IMAGE_TYPES = ("image_url", "image")
+_MAX_MESSAGES = 10_000
 
 
 def chat_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], bool]:
@@ -17,6 +18,10 @@ def chat_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], boo
     messages, tools, tokenizer = request.messages, request.tools, rules.tokenizer
     if not _is_list_of_objects(messages) or not messages:
         raise InvalidArgumentError("messages must be a list of one or more objects")
+    if len(messages) > _MAX_MESSAGES:
+        raise InvalidArgumentError(
+            f"there are {len(messages)} messages, and the limit is {_MAX_MESSAGES}"
+        )
     if tools is not None and not _is_list_of_objects(tools):
         raise InvalidArgumentError("tools must be a list of objects")
     images: list[Labelled] = []

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from loraplex.adapters.selection import Selection
 from loraplex.adapters.store import Claim
@@ -12,12 +13,16 @@ from loraplex.engine.assembly import Assembly
 from loraplex.engine.pictures import Marks, Pictures, Spans
 from loraplex.engine.prompts import Prompt, read_prompt
 from loraplex.engine.request import Request
+from loraplex.engine.residents import needs_of
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.sampling_params import DEFAULT_MAX_TOKENS, SamplingParams, parse_sampling
 from loraplex.models.tokenizer import TextRules, Tokenizer
 from loraplex.ranks.resources import worker_pool
 from loraplex.settings import format_size
+
+if TYPE_CHECKING:
+    from loraplex.engine.grammar import Grammars, Guide
 
 # Each takes about 300 bytes until it is sent.
 _MAX_SCORES = 1_000_000
@@ -36,6 +41,11 @@ class Prepared:
     active_from: int | None  # the first position that gets the adapter's deltas, if any does
     given: Spans = ()  # the embeddings of the pictures' placeholders
     picture_marks: Marks = ()
+    guide: "Guide | None" = None
+
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return self.selection.names if self.selection else ()
 
 
 def read_sampling(request: Request) -> tuple[dict[str, Any], str]:
@@ -57,9 +67,10 @@ def read_sampling(request: Request) -> tuple[dict[str, Any], str]:
 class Intake:
     def __init__(self, assembly: Assembly) -> None:
         self._assembly = assembly
-        self._workers = worker_pool("intake", 2)
+        self._workers = worker_pool("intake", 4)
         # Pictures take seconds, so they have workers of their own, and text never waits for them.
         self._picture_workers = worker_pool("pictures", min(8, max(2, assembly.threads // 2)))
+        self._grammar_workers = worker_pool("grammar", 2)
 
     def start(
         self,
@@ -89,7 +100,7 @@ class Intake:
                 sampling.get("cache_salt", ""),
             )
             if pictures is None:
-                report(self._check(request, sampling, name, selection, prompt.token_ids))
+                deliver(self._check(request, sampling, name, selection, prompt.token_ids))
             elif pictures.are_cached:
                 finish(selection, pictures)
             else:
@@ -99,14 +110,22 @@ class Intake:
             token_ids = self._process(pictures, self._assembly.config.context_length)
             prepared = self._check(request, sampling, name, selection, token_ids)
             given, marks = pictures.encode(token_ids, claim, lambda: not claim.released)
-            report(replace(prepared, given=given, picture_marks=marks))
+            deliver(replace(prepared, given=given, picture_marks=marks))
+
+        def deliver(prepared: Prepared) -> None:
+            if prepared.params.is_guided:
+                self._grammar_workers.submit(attempt, lambda: report(self._guide(prepared)))
+            else:
+                report(prepared)
 
         def resume(selection: Selection | Exception | None) -> None:
             with contextlib.suppress(RuntimeError):  # closed meanwhile
                 self._workers.submit(attempt, prepare, selection)
 
         if name:
-            self._workers.submit(self._assembly.adapters.fetch, name, claim, resume)
+            self._workers.submit(
+                self._assembly.adapters.fetch, name, claim, resume, request.adapter_patterns
+            )
         else:
             resume(None)
 
@@ -117,30 +136,51 @@ class Intake:
             self._assembly.encoder.release(claim)
 
     def tokenize(self, request: Request) -> list[int]:
-        """With an adapter, it waits for that to be read, since it may have its own tokenizer."""
-        library, limit = (
-            self._assembly.adapters,
-            max(100_000, 4 * self._assembly.config.context_length),
-        )
-        claim, outcome = Claim(), Future[Selection | Exception | None]()
-        try:
-            if name := library.canonical(request.adapter):
-                library.fetch(name, claim, outcome.set_result)
-            else:
-                outcome.set_result(None)
-            if isinstance(selection := outcome.result(self._assembly.settings.timeout), Exception):
-                raise selection
-        finally:
-            self.release(claim)
-        prompt, pictures = self._read(request, selection, limit)
+        limit = max(100_000, 4 * self._assembly.config.context_length)
+        prompt, pictures = self._read(request, self._await_adapter(request), limit)
         return self._process(pictures, limit) if pictures else prompt.token_ids
+
+    def detokenize(self, request: Request) -> str:
+        selection, token_ids = self._await_adapter(request), list(request.input_ids or ())
+        _check_vocabulary(
+            "the list", token_ids, (selection or self._assembly.config).vocab_size, ""
+        )
+        return self._rules(selection).tokenizer.decode(token_ids, special=True)
 
     def close(self) -> None:
         self._assembly.adapters.close()
         if self._assembly.encoder:
             self._assembly.encoder.close()
-        for workers in (self._workers, self._picture_workers):
+        for workers in (self._workers, self._picture_workers, self._grammar_workers):
             workers.shutdown(wait=False, cancel_futures=True)
+
+    def _await_adapter(self, request: Request) -> Selection | None:
+        """Waits for it to be read, since it may have its own tokenizer."""
+        library, patterns = self._assembly.adapters, request.adapter_patterns
+        if not (name := library.canonical(request.adapter, patterns)):
+            return None
+        claim, outcome = Claim(), Future[Selection | Exception]()
+        try:
+            library.fetch(name, claim, outcome.set_result, patterns)
+            if isinstance(selection := outcome.result(self._assembly.settings.timeout), Exception):
+                raise selection
+            return selection
+        finally:
+            self.release(claim)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from loraplex.engine.grammar import Grammars  # `make gpu-check` runs without llguidance
+
+        return Grammars()
+
+    def _guide(self, prepared: Prepared) -> Prepared:
+        vocab_size = (prepared.selection or self._assembly.config).vocab_size
+        with self._assembly.forward.decoder.kernels.spare_cores(1):
+            guide = self._grammars.compile(
+                prepared.params, prepared.tokenizer, vocab_size, prepared.eos_ids
+            )
+        return replace(prepared, guide=guide)
 
     def _rules(self, selection: Selection | None) -> TextRules:
         return selection.text if selection else self._assembly.text
@@ -174,9 +214,15 @@ class Intake:
         _check_vocabulary("logit_bias", params.logit_bias, vocab_size, owner)
         _check_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size, owner)
 
-        context = config.context_length
+        context, forward = config.context_length, self._assembly.forward
         room = context - len(prompt)
-        max_tokens = params.max_tokens or min(max(DEFAULT_MAX_TOKENS, params.min_tokens), room)
+        adapter_pages = sum(need.num_pages for need in needs_of(selection))
+        default = DEFAULT_MAX_TOKENS
+        if params.fill_context:
+            default = (forward.num_pages - adapter_pages) * PAGE_TOKENS - len(prompt) + 1
+            if params.logprobs is not None:
+                default = min(default, _MAX_SCORES // (params.n * (params.logprobs + 1)))
+        max_tokens = params.max_tokens or min(max(default, params.min_tokens, 1), room)
         if room < 1:
             raise InvalidArgumentError(
                 f"the prompt has {len(prompt)} tokens, which leaves no room to answer in the "
@@ -197,11 +243,9 @@ class Intake:
                 f"limit is {_MAX_SCORES}. Ask for fewer alternatives, samples or tokens"
             )
         # The last token is never fed back, so it needs no room.
-        num_pages = -(-(len(prompt) + max_tokens - 1) // PAGE_TOKENS)
+        num_pages = adapter_pages + -(-(len(prompt) + max_tokens - 1) // PAGE_TOKENS)
         if selection is not None:
-            num_pages += sum(adapter.adaptation.num_pages for adapter, _ in selection.terms)
             asked += f", with adapter {shown(name)},"
-        forward = self._assembly.forward
         if num_pages > forward.num_pages:
             page_bytes = forward.pool.page.num_bytes
             raise InvalidArgumentError(

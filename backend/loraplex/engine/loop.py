@@ -1,27 +1,27 @@
 """The engine's loop: take messages, schedule, run, emit. It owns all that changes."""
 
 import contextlib
-import logging
 import math
 import queue
-import threading
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 from loraplex.adapters.selection import Selection
-from loraplex.adapters.store import Claim
 from loraplex.engine.assembly import assemble, make_scheduler
+from loraplex.engine.door import Door
+from loraplex.engine.inspector import Inspector
 from loraplex.engine.intake import Intake, Prepared, read_sampling
+from loraplex.engine.isolation import Pieces, compute
+from loraplex.engine.job import Job
 from loraplex.engine.request import Output, Request, Update
 from loraplex.engine.residents import Residents, needs_of
 from loraplex.engine.sample import Sample
 from loraplex.errors import (
+    CancelledError,
     InvalidArgumentError,
     LoraplexError,
-    StoppedError,
     UnavailableError,
     as_loraplex_error,
     shown,
@@ -30,28 +30,15 @@ from loraplex.models.runner import Result, run_step
 from loraplex.scheduling.scheduler import Piece, Plan, Sequence
 from loraplex.settings import Settings
 
-log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class _Job:
-    """A request, from its arrival to its end."""
-
-    request: Request
-    adapter_name: str
-    timeout: float
-    deadline: float
-    claim: Claim = field(default_factory=Claim)
-    samples: list[Sample] = field(default_factory=list)  # none until it is prepared
-
 
 class _Ready(NamedTuple):
-    job: _Job
+    job: Job
     outcome: Prepared | Exception
 
 
 class _Abort(NamedTuple):
     request: Request
+    error: LoraplexError | None = None  # to end it with, if it is not its caller who left
 
 
 class _Dropped(NamedTuple):
@@ -73,15 +60,18 @@ class Engine:
         self._parts = parts = assemble(settings, device, sharers)
         self._intake = Intake(parts)
         self._scheduler = make_scheduler(parts)
-        self._inbox: queue.SimpleQueue[_Job | _Ready | _Abort | _Dropped] = queue.SimpleQueue()
-        self._door = threading.Lock()
-        self._accepted: set[Request] = set()  # the jobs, and those still in the inbox
-        self._jobs: dict[Request, _Job] = {}
+        self._inbox: queue.SimpleQueue[Job | _Ready | _Abort | _Dropped] = queue.SimpleQueue()
+        self._door = Door(settings.max_queue, settings.weight)
+        self._jobs: dict[Request, Job] = {}
         self._samples: dict[Sequence, Sample] = {}  # those in the scheduler
         self._residents = Residents(parts.forward)
         self._updates: list[Update] = []
         self._next_deadline = math.inf
-        self._most_adapters = self._num_drafted = self._num_right = 0
+        # For the server, and no part of the public API.
+        self.inspector = Inspector(
+            parts, self._intake, self._scheduler, self._residents, self._jobs
+        )
+        self._tally = self.inspector.tally
         parts.adapters.store.on_drop = lambda digest: self._inbox.put(_Dropped(digest))
         if parts.encoder:
             parts.encoder.engine_is_busy = lambda: bool(self._samples)
@@ -95,17 +85,11 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Raises for bad sampling keys, or when full. Other faults come in the request's update."""
         sampling, name = read_sampling(request)
-        name = self._parts.adapters.canonical(name)
-        with self._door:
-            if request in self._accepted:
-                raise InvalidArgumentError("that Request object is already in the engine")
-            if self._is_full():
-                raise UnavailableError(
-                    f"{self._settings.max_queue} requests are waiting: try later"
-                )
-            self._accepted.add(request)
-        timeout = sampling.get("timeout_s", self._settings.timeout)
-        job = _Job(request, name, timeout, time.monotonic() + timeout)
+        name = self._parts.adapters.canonical(name, request.adapter_patterns)
+        tenant = self._door.tenant_of(name)
+        if shed := self._door.enter(request, tenant, self._scheduler.running_requests):
+            self._inbox.put(_Abort(shed, self._door.full_error()))
+        job = Job(request, name, tenant, sampling.get("timeout_s", self._settings.timeout))
         self._inbox.put(job)
         self._intake.start(
             request, sampling, name, job.claim, lambda done: self._inbox.put(_Ready(job, done))
@@ -123,17 +107,7 @@ class Engine:
         self._read_inbox(0 if self._samples else wait)
         self._parts.forward.tend()
         self._expire()
-        plan = self._scheduler.schedule()
-        try:
-            self._run(plan)
-        except StoppedError:
-            raise
-        except Exception as error:
-            log.exception("a step failed")
-            self._scheduler.distrust(plan)
-            for piece in plan.pieces:
-                if sample := self._samples.get(piece.sequence):
-                    self._fail(self._jobs[sample.prepared.request], error)
+        self._run(self._scheduler.schedule())
         updates, self._updates = self._updates, []
         return updates
 
@@ -143,7 +117,7 @@ class Engine:
         unfinished, unsent = set(samples), list(reversed(samples))
         try:
             while unfinished:
-                while unsent and not self._is_full():
+                while unsent and not self._door.is_full(self._scheduler.running_requests):
                     self.submit(unsent.pop())
                 for update in self.step():
                     if update.error:
@@ -164,43 +138,10 @@ class Engine:
         return self._intake.tokenize(request)
 
     def adapters(self) -> list[dict[str, Any]]:
-        return self._parts.adapters.describe(self._residents)
+        return self.inspector.adapters()
 
     def info(self) -> dict[str, Any]:
-        parts, scheduler, pages = self._parts, self._scheduler, self._scheduler.pages
-        kernels = parts.forward.decoder.kernels
-        adapter_pages, cached_pages = pages.num_adapter_pages, pages.num_cached_pages
-        return {
-            "model": self._settings.model,
-            "family": parts.config.family,
-            "context_length": parts.config.context_length,
-            "vocab_size": parts.config.vocab_size,
-            "has_chat_template": parts.text.can_chat,
-            "takes_images": parts.encoder is not None,
-            "device": str(kernels.device),
-            "ranks": parts.forward.describe(),
-            "dtype": str(kernels.dtype).removeprefix("torch."),
-            "kernels": kernels.name,
-            "cuda_graphs": len(parts.forward.graphs or ()),
-            "threads": parts.threads,
-            "page_bytes": parts.forward.pool.page.num_bytes,
-            "pages": pages.num_pages,
-            "kv_pages": pages.num_pages - pages.num_free - adapter_pages - cached_pages,
-            "cached_pages": cached_pages,
-            "adapter_pages": adapter_pages,
-            "host_cache_bytes": parts.adapters.store.num_bytes,
-            "adapter_loads": parts.adapters.store.num_loads,
-            "image_cache_bytes": parts.encoder.cache.num_bytes if parts.encoder else 0,
-            "images_encoded": parts.encoder.num_encoded if parts.encoder else 0,
-            "running": len(scheduler.running),
-            "waiting": len(scheduler.waiting) + len(scheduler.held),
-            "held": len(scheduler.held),
-            "steps": scheduler.num_steps,
-            "preemptions": scheduler.num_preemptions,
-            "drafted_tokens": self._num_drafted,
-            "accepted_tokens": self._num_right,
-            "most_adapters_in_a_step": self._most_adapters,
-        }
+        return self.inspector.info()
 
     def close(self) -> None:
         """Ends the worker threads, and the other ranks."""
@@ -215,33 +156,32 @@ class Engine:
     ) -> None:
         self.close()
 
-    def _is_full(self) -> bool:
-        return (
-            len(self._accepted) - self._scheduler.num_running_requests >= self._settings.max_queue
-        )
-
     def _read_inbox(self, wait: float) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
                 message, wait = self._inbox.get(timeout=wait), 0
-                if isinstance(message, _Job):
+                if isinstance(message, Job):
                     self._jobs[message.request] = message
                     self._next_deadline = min(self._next_deadline, message.deadline)
                 elif isinstance(message, _Abort):
-                    if job := self._jobs.get(message.request):
-                        self._drop(job)
+                    job = self._jobs.get(message.request)
+                    if job and message.error:
+                        self._fail(job, message.error)
+                    elif job:
+                        self._drop(job, CancelledError.code)
                 elif isinstance(message, _Dropped):
                     self._scheduler.pages.discard(message.digest)
                 elif self._jobs.get(message.job.request) is message.job:
                     self._start(message.job, message.outcome)
 
-    def _start(self, job: _Job, outcome: Prepared | Exception) -> None:
+    def _start(self, job: Job, outcome: Prepared | Exception) -> None:
         if isinstance(outcome, Exception):
             self._fail(job, outcome)
             return
         try:
             job.samples = [
-                Sample(outcome, index, self._settings) for index in range(outcome.params.n)
+                Sample(outcome, index, self._settings, job.tenant)
+                for index in range(outcome.params.n)
             ]
         except Exception as error:  # a sample decodes with a tokenizer that an adapter may bring
             self._fail(job, error)
@@ -263,29 +203,45 @@ class Engine:
             self._residents.forget(digest)
         if not plan.pieces:
             return
-        works = [self._samples[p.sequence].works(p, self._residents) for p in plan.pieces]
-        flat = [work for own in works for work in own]
+        start = time.monotonic()
         for sequence in plan.early:
             if selection := self._samples[sequence].prepared.selection:
-                self._residents.place_ahead(selection, sequence.adapter_pages)
-        results = iter(run_step(self._parts.forward, flat))
-        num_adapters = len({work.run.adapter for work in flat} - {None})
-        self._most_adapters = max(self._most_adapters, num_adapters)
-        for piece, own in zip(plan.pieces, works, strict=True):
-            self._advance(piece, [next(results) for _ in own])
+                with contextlib.suppress(RuntimeError):  # its own step will try again, and fail
+                    self._residents.place_ahead(selection, sequence.adapter_pages)
+        outcomes = compute(plan.pieces, self._compute, self._scheduler, self._parts.forward)
+        for piece, outcome in zip(plan.pieces, outcomes, strict=True):
+            if (sample := self._samples.get(piece.sequence)) is None:
+                continue  # another sample of its request failed
+            if outcome is None:
+                self._scheduler.preempt(piece.sequence)
+            elif isinstance(outcome, Exception):
+                self._fail(self._jobs[sample.prepared.request], outcome)
+            else:
+                self._advance(sample, piece, outcome)
+        num_adapters = len({piece.sequence.adapters for piece in plan.pieces} - {()})
+        self._tally.note_step(time.monotonic() - start, num_adapters)
 
-    def _advance(self, piece: Piece, results: list[Result]) -> None:
-        if (sample := self._samples.get(piece.sequence)) is None:
-            return  # another sample of its request failed
+    def _compute(self, pieces: Pieces) -> list[list[Result]]:
+        works = [self._samples[piece.sequence].works(piece, self._residents) for piece in pieces]
+        results = iter(run_step(self._parts.forward, [work for own in works for work in own]))
+        return [[next(results) for _ in own] for own in works]
+
+    def _advance(self, sample: Sample, piece: Piece, results: list[Result]) -> None:
         job, known = self._jobs[sample.prepared.request], results[: len(results) - len(piece.draft)]
         if not all(result.sound for result in known):
+            self._scheduler.distrust(piece, wholly=True)
             source = f"adapter {shown(job.adapter_name)}" if job.adapter_name else "the model"
             self._fail(job, LoraplexError(f"{source} gave logits that are not finite"))
             return
-        if num_right := sample.advance(results, piece.draft):
+        try:
+            num_right = sample.advance(results, piece.draft)
+        except Exception as error:  # its grammar or its adapter's tokenizer, and no other's
+            self._fail(job, error)
+            return
+        if num_right:
             self._scheduler.accept(piece.sequence, num_right)
-        self._num_drafted += len(piece.draft)
-        self._num_right += num_right
+        self._tally.drafted_tokens += len(piece.draft)
+        self._tally.accepted_tokens += num_right
         if known[-1].token_id is not None:
             self._emit(job, sample)
 
@@ -298,23 +254,26 @@ class Engine:
         self._residents.get(selection, pages.hold(needs))
         pages.release(needs)
 
-    def _emit(self, job: _Job, sample: Sample) -> None:
+    def _emit(self, job: Job, sample: Sample) -> None:
+        job.first_token = job.first_token or time.monotonic()
         if sample.finished:
             self._retire(sample)
         final = all(sibling.finished for sibling in job.samples)
         if final:
-            self._drop(job)
+            self._drop(job, "ok")
         if job.request.stream or final:
             samples = [sample] if job.request.stream else job.samples
             self._updates.append(Update(job.request, [s.take_output() for s in samples], final))
 
-    def _fail(self, job: _Job, error: Exception) -> None:
-        self._drop(job)
-        self._updates.append(Update(job.request, (), True, as_loraplex_error(error)))
+    def _fail(self, job: Job, error: Exception) -> None:
+        failure = as_loraplex_error(error)
+        self._drop(job, failure.code)
+        self._updates.append(Update(job.request, (), True, failure))
 
-    def _drop(self, job: _Job) -> None:
+    def _drop(self, job: Job, outcome: str) -> None:
+        self._tally.events.append(job.ended(outcome))
         del self._jobs[job.request]
-        self._accepted.discard(job.request)
+        self._door.leave(job.request)
         for sample in job.samples:
             self._retire(sample)
         self._intake.release(job.claim)

@@ -25,6 +25,7 @@ class Request:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     stream: bool = False
     echo: bool = False  # start the text with the prompt
+    adapter_patterns: Sequence[str] | None = None  # to this request, other names do not exist
 
 
 @dataclass

@@ -13,17 +13,18 @@ from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.adaptation import DeviceAdapter
 from loraplex.models.runner import Result, Work
 from loraplex.models.sampler import Candidate, Draw
+from loraplex.scheduling.fairness import Tenant
 from loraplex.scheduling.prefixes import PrefixKeys
 from loraplex.scheduling.scheduler import Piece, Sequence
 from loraplex.settings import Settings
 
 
 class Sample:
-    def __init__(self, prepared: Prepared, index: int, settings: Settings) -> None:
+    def __init__(self, prepared: Prepared, index: int, settings: Settings, tenant: Tenant) -> None:
         request, params, tokenizer = prepared.request, prepared.params, prepared.tokenizer
         self.prepared = prepared
         self.sequence = Sequence(
-            list(prepared.prompt), needs_of(prepared.selection), request, request.stream
+            list(prepared.prompt), needs_of(prepared.selection), request, request.stream, tenant
         )
         self.finished = False
         self._index = index
@@ -32,11 +33,14 @@ class Sample:
         self._tokenizer = tokenizer
         self._seed = f"{secrets.randbits(64) if params.seed is None else params.seed}:{index}"
         self._stop_ids = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos else prepared.eos_ids
+            () if params.ignore_eos and not prepared.guide else prepared.eos_ids
         )
         self._detokenizer = Detokenizer(tokenizer.decode, prepared.prompt)
         self._stop_strings = StopStrings(params.stop)
-        self._drafter = Drafter(settings.draft_tokens) if settings.draft_tokens else None
+        self._guide = prepared.guide and prepared.guide.copy()
+        self._drafter = None
+        if settings.draft_tokens and not self._guide:
+            self._drafter = Drafter(settings.draft_tokens)
         self._output = self._new_output()
         if request.echo:
             self._output.text = request.text or tokenizer.decode(prepared.prompt, special=True)
@@ -49,7 +53,7 @@ class Sample:
             self.sequence.keys = PrefixKeys(PAGE_TOKENS, marks)
 
     @property
-    def _num_generated(self) -> int:
+    def num_generated(self) -> int:
         return len(self.sequence.token_ids) - len(self.prepared.prompt)
 
     def works(self, piece: Piece, residents: Residents) -> list[Work]:
@@ -77,7 +81,8 @@ class Sample:
         draw = None
         if end == len(token_ids):
             banned = self._stop_ids if end - len(prompt) < params.min_tokens else ()
-            draw = Draw(params, self._seed, token_ids, len(prompt), banned)
+            allowed = self._guide.allowed if self._guide else None
+            draw = Draw(params, self._seed, token_ids, len(prompt), banned, allowed)
         if self._output.prompt_logprobs is None:
             return Work(run, draw)
         # After a preemption the prompt is computed again, and part of it has its scores.
@@ -96,9 +101,9 @@ class Sample:
                 break
             self._take(result)
             num_right += 1
-        if self._drafter and self._num_generated and not self.finished:
+        if self._drafter and self.num_generated and not self.finished:
             self._drafter.note(len(draft), num_right)
-            room = (self.prepared.params.max_tokens or 0) - self._num_generated - 1
+            room = (self.prepared.params.max_tokens or 0) - self.num_generated - 1
             self.sequence.draft = self._drafter.draft(self.sequence.token_ids, room)
         return num_right
 
@@ -115,18 +120,19 @@ class Sample:
             output.logprobs.append(self._describe(result.candidates))
 
         at_stop_token = token in self._stop_ids
-        self.finished = at_stop_token or self._num_generated == params.max_tokens
+        if self._guide and not at_stop_token:
+            self._guide.consume(token)
+        is_whole = at_stop_token or bool(self._guide and self._guide.is_complete)
+        self.finished = is_whole or self.num_generated == params.max_tokens
         text = "" if at_stop_token else self._detokenizer.add(token)
         if self.finished:
             text += self._detokenizer.flush()
-        safe, at_stop_string = self._stop_strings.add(
-            text, self._num_generated >= params.min_tokens
-        )
+        safe, at_stop_string = self._stop_strings.add(text, self.num_generated >= params.min_tokens)
         output.text += safe
         if self.finished or at_stop_string:
             self.finished = True
             output.text += self._stop_strings.flush()
-            output.finish_reason = "stop" if at_stop_token or at_stop_string else "length"
+            output.finish_reason = "stop" if is_whole or at_stop_string else "length"
 
     def take_output(self) -> Output:
         output, self._output = self._output, self._new_output()

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import loraplex_client
@@ -11,6 +13,8 @@ from loraplex.errors import InvalidArgumentError
 from loraplex.parsing import parse_object
 from loraplex.settings import format_size
 from loraplex_client import Client
+from loraplex_client.gateway.command import KEY_VARIABLES
+from loraplex_client.uploads import push_adapter, remove_adapter
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -60,6 +64,38 @@ def list_adapters(args: argparse.Namespace) -> None:
         rank, tier, digest = (str(adapter.get(key, "-")) for key in ("rank", "tier", "digest"))
         rows.append((adapter["name"], rank, size, tier, digest[:12], "; ".join(notes)))
     print_table(rows)
+
+
+def add_upload_commands(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(metavar="push|remove")
+    push = commands.add_parser("push", help="add or replace an adapter")
+    push.add_argument("folder", type=Path, metavar="FOLDER")
+    push.add_argument("adapter", nargs="?", metavar="NAME", help="default: the folder's name")
+    remove = commands.add_parser("remove", help="delete an adapter from the server's folder")
+    remove.add_argument("adapter", metavar="NAME")
+    for sub, run in ((push, _push), (remove, _remove)):
+        sub.set_defaults(run=run)
+        sub.add_argument("--url", default="http://127.0.0.1:9000", help="the gateway (%(default)s)")
+        sub.add_argument("--admin-key", metavar="KEY", help="default: $LORAPLEX_ADMIN_KEY")
+
+
+def _push(args: argparse.Namespace) -> None:
+    name = args.adapter or args.folder.resolve().name
+    verdict = push_adapter(args.url, _admin_key(args), name, args.folder)
+    warnings = [["warning:", warning] for warning in verdict["warnings"]]
+    print_table([["pushed", f"{name} ({verdict['digest'][:12]})"], *warnings])
+
+
+def _remove(args: argparse.Namespace) -> None:
+    remove_adapter(args.url, _admin_key(args), args.adapter)
+    print_table([["removed", args.adapter]])
+
+
+def _admin_key(args: argparse.Namespace) -> str:
+    key = args.admin_key or os.environ.get(KEY_VARIABLES["admin_key"])
+    if not key or not key.isascii():
+        raise InvalidArgumentError("give the server's --admin-key, or set LORAPLEX_ADMIN_KEY")
+    return key
 
 
 def list_models(args: argparse.Namespace) -> None:

@@ -4,19 +4,22 @@ import argparse
 import os
 import sys
 from collections.abc import Iterable
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import loraplex_client
 from loraplex.errors import InvalidArgumentError, LoraplexError
-from loraplex.launch import ask, bench
+from loraplex.launch import ask, bench, top
 from loraplex.launch.config_file import read_config_file
+from loraplex.launch.from_vllm import read_vllm_model
 from loraplex.launch.repository import OPTIONS, TritonModel, write_model
-from loraplex.launch.serve import ServerOptions, serve
+from loraplex.launch.serve import serve
+from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.triton_binary import triton_command
 from loraplex.settings import Settings
+from loraplex_client.gateway import command as gateway
 from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL
 
 
@@ -54,6 +57,10 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("serve", _serve, "serve models and their adapters from a Triton server")
     _add_model_flags(sub)
     sub.add_argument("--host", help=f"for every port (default: {ServerOptions.host})")
+    sub.add_argument(
+        "--triton-host",
+        help="for Triton's own ports (default: --host, or 127.0.0.1 if a key is set)",
+    )
     for name in ("http", "grpc", "metrics"):
         port = getattr(ServerOptions, f"{name}_port")
         sub.add_argument(f"--{name}-port", type=int, metavar="N", help=f"(default: {port})")
@@ -63,11 +70,33 @@ def _parser() -> argparse.ArgumentParser:
         default=None,
         help="let callers load and unload models. Triton then runs any code that a caller sends",
     )
+    gateway.add_access_flags(sub)
+    sub.add_argument(
+        "--admin-key", metavar="KEY", help="allows uploads (default: $LORAPLEX_ADMIN_KEY)"
+    )
+    sub.add_argument("--max-upload", metavar="SIZE", help=f"(default: {ServerOptions.max_upload})")
+    sub.add_argument(
+        "--drain-seconds",
+        type=int,
+        metavar="N",
+        help=f"for open requests to finish after SIGTERM (default: {ServerOptions.drain_seconds})",
+    )
     sub.add_argument("--verbose", action="store_true", help="show all of Triton's log")
 
     sub = command("init", _init, "write a model repository for a stock tritonserver")
     _add_model_flags(sub)
     sub.add_argument("-o", "--output", type=Path, required=True, metavar="REPO")
+    sub.add_argument(
+        "--from-vllm",
+        type=Path,
+        metavar="DIR",
+        help="in place of MODEL, a model of Triton's vLLM backend, for its clients to call",
+    )
+
+    sub = command("gateway", gateway.from_flags, "serve OpenAI's API in front of a remote Triton")
+    gateway.add_flags(sub)
+
+    top.add_flags(command("top", top.top, "show a running server's metrics, live"))
 
     command("tritonserver", None, "run tritonserver with these arguments, set up for Loraplex")
 
@@ -91,9 +120,10 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--sampling", default="{}", metavar="JSON", help="any other sampling keys")
     _add_server_flags(sub)
 
-    sub = command("adapters", ask.list_adapters, "list a running server's adapters")
+    sub = command("adapters", ask.list_adapters, "list, push or remove a server's adapters")
     sub.add_argument("--json", action="store_true", help="print the server's whole answer")
     _add_server_flags(sub)
+    ask.add_upload_commands(sub)
 
     sub = command("models", ask.list_models, "list a running server's base models")
     sub.add_argument("--load", metavar="NAME", help="first load this one (needs --model-control)")
@@ -150,9 +180,13 @@ def _given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
+def _model_flags(args: argparse.Namespace) -> dict[str, Any]:
+    return _given(args, [*OPTIONS, *(setting.name for setting in fields(Settings))])
+
+
 def _read_models(args: argparse.Namespace) -> tuple[list[TritonModel], dict[str, Any]]:
     """The models, and what a config file says of the server."""
-    flags = _given(args, [*OPTIONS, *(setting.name for setting in fields(Settings))])
+    flags = _model_flags(args)
     if (args.config is None) == (args.model is None) or (args.config and args.name):
         raise InvalidArgumentError("give either MODEL, perhaps with --name, or --config FILE")
     if args.config is None:
@@ -181,5 +215,14 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _init(args: argparse.Namespace) -> None:
-    configs = ", ".join(str(write_model(args.output, model)) for model in _read_models(args)[0])
+    if args.from_vllm is None:
+        models, _ = _read_models(args)
+    elif args.config:
+        raise InvalidArgumentError("give either --from-vllm or --config")
+    else:
+        name, options, left_out = read_vllm_model(args.from_vllm, _model_flags(args))
+        model = TritonModel.from_options(args.name or name, options, Path.cwd())
+        models = [replace(model, dialect="vllm")]
+        print(*(f"Not carried over: {line}\n" for line in left_out), sep="", end="")
+    configs = ", ".join(str(write_model(args.output, model)) for model in models)
     print(f"Wrote {configs}. Serve it with: loraplex tritonserver --model-repository {args.output}")

@@ -32,7 +32,10 @@ def read_config_file(
             model if "share" in options[model.name] | dict(flags) else _shared(model, models)
             for model in models
         ]
-        return shared, _options(server)
+        server = _options(server)
+        if isinstance(server.get("keys"), str):
+            server["keys"] = str(path.absolute().parent / Path(server["keys"]).expanduser())
+        return shared, server
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

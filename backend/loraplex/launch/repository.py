@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from loraplex.errors import InvalidArgumentError, shown
-from loraplex.serving.contract import INPUTS, OUTPUTS, Tensor
+from loraplex.errors import InvalidArgumentError, shortage_remedy, shown
+from loraplex.serving.contract import INPUTS, OUTPUTS, VLLM_INPUTS, VLLM_OUTPUTS, Tensor
 from loraplex.settings import Settings
 
 _MODEL_PY = '''"""Triton loads this file. The model itself is in the loraplex package."""
@@ -29,6 +29,7 @@ class TritonModel:
     instances: int = 1  # on each device
     queue_delay_ms: float = 0.0
     load: bool = True  # when `serve` starts
+    dialect: str = ""  # "vllm" for the tensors of Triton's vLLM backend
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]*", self.name, re.ASCII):
@@ -89,30 +90,29 @@ def write_model(repository: Path, model: TritonModel) -> Path:
         (folder / "1" / "model.py").write_text(_MODEL_PY)
         config.write_text(render_config(model), encoding="utf-8")
     except OSError as error:
-        raise InvalidArgumentError(f"cannot write {folder}: {error.strerror}") from None
+        reason = shortage_remedy(error) or error.strerror
+        raise InvalidArgumentError(f"cannot write {folder}: {reason}") from None
     return config
 
 
 def render_config(model: TritonModel) -> str:
-    values, delay = model.settings.to_parameters(), round(model.queue_delay_ms * 1000)
+    values = model.settings.to_parameters()
+    inputs, outputs = (VLLM_INPUTS, VLLM_OUTPUTS) if model.dialect else (INPUTS, OUTPUTS)
     lines = [
         _HEADER,
         'backend: "python"',
         "model_transaction_policy { decoupled: true }",
         "",
-        "# The batcher only groups arrivals. The engine forms its own batch at every step, and",
-        "# bounds its own queue, so set no queue policy, priorities or preserve_ordering here.",
-        "max_batch_size: 256",
-        f"dynamic_batching {{ max_queue_delay_microseconds: {delay} }}",
+        *_batching(model),
         "",
         *_instance_group(model),
         "",
         "input [",
-        ",\n".join(_tensor(tensor, is_input=True) for tensor in INPUTS),
+        ",\n".join(_tensor(tensor, is_input=True, ragged=not model.dialect) for tensor in inputs),
         "]",
         "",
         "output [",
-        ",\n".join(_tensor(tensor, is_input=False) for tensor in OUTPUTS),
+        ",\n".join(_tensor(tensor, is_input=False) for tensor in outputs),
         "]",
         "",
         "# An empty value means the default. Relative paths start at this file's folder.",
@@ -120,6 +120,22 @@ def render_config(model: TritonModel) -> str:
     for setting in fields(Settings):
         lines += [f"# {setting.metadata['help']}", _parameter(setting.name, values[setting.name])]
     return "\n".join(lines) + "\n"
+
+
+def _batching(model: TritonModel) -> list[str]:
+    delay = round(model.queue_delay_ms * 1000)
+    if model.dialect:
+        return [
+            "# The tensors are those of Triton's vLLM backend. The engine forms its own batches.",
+            "max_batch_size: 0",
+            _parameter("dialect", model.dialect),
+        ]
+    return [
+        "# The batcher only groups arrivals. The engine forms its own batch at every step, and",
+        "# bounds its own queue, so set no queue policy, priorities or preserve_ordering here.",
+        "max_batch_size: 256",
+        f"dynamic_batching {{ max_queue_delay_microseconds: {delay} }}",
+    ]
 
 
 def _instance_group(model: TritonModel) -> list[str]:
@@ -142,9 +158,9 @@ def _parameter(name: str, value: str) -> str:
     return f'parameters {{ key: "{name}" value {{ string_value: {_quote(value)} }} }}'
 
 
-def _tensor(tensor: Tensor, *, is_input: bool) -> str:
+def _tensor(tensor: Tensor, *, is_input: bool, ragged: bool = False) -> str:
     options = " optional: true" if is_input else ""
-    options += " allow_ragged_batch: true" if is_input and tensor.length < 0 else ""
+    options += " allow_ragged_batch: true" if ragged and tensor.length < 0 else ""
     shape = f"data_type: TYPE_{tensor.data_type} dims: [ {tensor.length} ]"
     return f'  {{ name: "{tensor.name}" {shape}{options} }}'
 

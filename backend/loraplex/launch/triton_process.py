@@ -1,11 +1,13 @@
 """A running Triton: its log, its health, and ending it without leftovers."""
 
 import contextlib
-import ctypes
+import math
 import os
 import re
+import shutil
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 import uuid
@@ -13,17 +15,20 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+import httpx
 import psutil
 
+from loraplex.board import Board, Order
+from loraplex.launch.children import dying_with_parent
 from loraplex.launch.triton_binary import triton_command
 from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
 
-_PR_SET_PDEATHSIG = 1
-_GRACE_SECONDS = 3
+_GRACE_SECONDS, _HANG_SECONDS = 3, 20
 # Time for the log to show that a process was unloaded, and for a failed engine's errors to go out.
 _VERDICT_SECONDS = 0.5
 _ENGINE_LINE = re.compile(re.escape(LOG_PREFIX) + r"(\w+) (.*?)\[(\d+)\] (.*)")
 _TRITON_LINE = re.compile(r"([IWE])\d{4} [\d:.]+ \d+ [\w.]+:\d+\] (.*)")
+_MODEL_LINE = re.compile(r"\"(?:successfully (loaded) '(.+)'|(unloading): (.+):\d+)\"")
 # Triton says these on every machine without a GPU, and the last for each gRPC error status.
 _HARMLESS = re.compile(
     r"pinned (system )?memory|CUDA (driver|memory pool)|CudaDriverHelper|DCGM|GPU metrics"
@@ -50,7 +55,7 @@ class TritonProcess:
         self.has_started = False  # from then on, a model that cannot load is its caller's affair
         self._on_log, self._labelled = on_log, labelled
         self._shm_prefix = f"loraplex_{uuid.uuid4().hex}_"
-        self._stubs: dict[int, tuple[str, psutil.Process]] = {}  # the loaded ones, with labels
+        self._stubs: dict[int, tuple[str, psutil.Process]] = {}  # the loaded ones, with models
         self._fatal: str | None = None
         self._tail: deque[str] = deque(maxlen=20)
         command = triton_command(
@@ -60,19 +65,46 @@ class TritonProcess:
                 f"--exit-timeout-secs={_GRACE_SECONDS}",
             ]
         )
-        prctl = ctypes.CDLL(None).prctl
+        self._scratch = Path(tempfile.mkdtemp(dir=scratch))
+        self._board = Board(self._scratch)
+        self._answered = math.inf
         # In its own session, a terminal's Ctrl-C reaches only us, and one signal ends all of it.
         self._process = subprocess.Popen(
             command.argv,
-            env=command.env | {"TMPDIR": str(scratch)},
+            env=command.env | {"TMPDIR": str(self._scratch)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            preexec_fn=dying_with_parent(signal.SIGTERM),
         )
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
+
+    @property
+    def loaded_models(self) -> list[str]:
+        retired = {card.pid for card in self._board.cards() if card.order == Order.RETIRE}
+        return sorted(
+            {model for pid, (model, _) in self._stubs.copy().items() if pid not in retired}
+        )
+
+    @property
+    def num_open(self) -> int:
+        return sum(card.load for card in self._board.cards())
+
+    def watch(self, url: str) -> None:
+        """Call it once the server is ready."""
+        self.has_started, self._answered = True, time.monotonic()
+        threading.Thread(target=self._probe, args=(url,), daemon=True).start()
+
+    def order(self, order: Order) -> None:
+        for card in self._board.cards():
+            card.order = order
+
+    def fail_open_requests(self) -> None:
+        """With a clear error, where an instance still can. `stop` cuts off the others."""
+        self.order(Order.ABORT)
+        time.sleep(_VERDICT_SECONDS)
 
     def failure(self) -> str | None:
         """Why the server is no longer able to serve, if it is not."""
@@ -84,11 +116,16 @@ class TritonProcess:
         dead = [pid for pid, (_, stub) in self._stubs.copy().items() if not _is_alive(stub)]
         if dead or (self._fatal and self.has_started):
             time.sleep(_VERDICT_SECONDS)
-        for label, _ in filter(None, map(self._stubs.get, dead)):
-            return (
-                f"{label}an engine process died. If the machine ran out of memory, lower --memory"
-            )
-        return self._fatal
+        for model, _ in filter(None, map(self._stubs.get, dead)):
+            remedy = "If the machine ran out of memory, lower --memory"
+            return f"{self._label(model)}an engine process died. {remedy}"
+        if self._fatal:
+            return self._fatal
+        for card in self._board.cards():
+            if card.is_overdue and card.pid in self._stubs:
+                remedy = "If its steps are only slow, raise --step-timeout"
+                return f"{self._label(card.model)}an engine is hung. {remedy}"
+        return "Triton is hung" if time.monotonic() - self._answered > _HANG_SECONDS else None
 
     def stop(self) -> None:
         """At once. Nothing needs saving, and Triton's own shutdown takes seconds."""
@@ -101,6 +138,25 @@ class TritonProcess:
         psutil.wait_procs([member for member in members if _is_alive(member)], timeout=3)
         for path in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
             path.unlink(missing_ok=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _probe(self, url: str) -> None:
+        with httpx.Client(trust_env=False, timeout=2) as http:
+            while self._process.returncode is None:
+                with contextlib.suppress(httpx.TransportError):
+                    http.get(f"{url}/v2/health/live")
+                    self._answered = time.monotonic()
+                time.sleep(2)
+
+    def _label(self, model: str) -> str:
+        return f"model {model}: " if self._labelled else ""
+
+    def _retire(self, model: str, *, keep_newest: bool) -> None:
+        """Triton does end the instances that it has let go of, unless it has leaked a request."""
+        cards = [card for card in Board(self._scratch).cards() if card.model == model]
+        for card in cards:
+            if not card.order and not (keep_newest and card.generation == cards[-1].generation):
+                card.order = Order.RETIRE
 
     def _read_log(self) -> None:
         assert self._process.stdout is not None
@@ -114,6 +170,8 @@ class TritonProcess:
                 level, text = self._note(match[1], match[2], int(match[3]), match[4])
             elif (match := _TRITON_LINE.match(line)) and not _HARMLESS.search(line):
                 level = {"I": "DEBUG", "W": "WARNING", "E": "ERROR"}[match[1]]
+                if event := _MODEL_LINE.fullmatch(match[2]):
+                    self._retire(event[2] or event[4], keep_newest=bool(event[1]))
             if level == "CRITICAL":
                 self._fatal = self._fatal or text
                 continue
@@ -123,17 +181,16 @@ class TritonProcess:
 
     def _note(self, level: str, model: str, pid: int, message: str) -> tuple[str, str]:
         """Follows which engines are loaded. Returns the line's level and text."""
-        label = f"model {model}: " if self._labelled else ""
         if message == LOADED:
             with contextlib.suppress(psutil.NoSuchProcess):
-                self._stubs[pid] = (label, psutil.Process(pid))
+                self._stubs[pid] = (model, psutil.Process(pid))
         elif message == UNLOADING:
             self._stubs.pop(pid, None)
         if level == "CRITICAL" and self.has_started and pid not in self._stubs:
             level = "ERROR"
         elif message in (LOADED, UNLOADING):
             level = "NOTICE" if self.has_started else "DEBUG"
-        return level, label + message
+        return level, self._label(model) + message
 
 
 def _is_alive(process: psutil.Process) -> bool:

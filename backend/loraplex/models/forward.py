@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from loraplex.errors import StoppedError
 from loraplex.kernels.batching import Run, build_batch
 from loraplex.kernels.cpu.backend import CpuKernels
 from loraplex.kernels.layout import PAGE_TOKENS, Pool
@@ -107,6 +108,15 @@ class Forward:
         """Call it between steps. Raises StoppedError if no step can ever run again."""
         if self.side_stream:
             self.side_stream.join()
+
+    def require_device(self) -> None:
+        """Some faults spoil a GPU's context for good, and then every call raises."""
+        try:
+            torch.zeros(1, device=self.pool.pages.device).item()
+        except torch.OutOfMemoryError:
+            torch.cuda.empty_cache()
+        except RuntimeError as error:
+            raise StoppedError(f"the engine has stopped: {error}") from None
 
     def close(self) -> None:
         """Ends the other ranks."""

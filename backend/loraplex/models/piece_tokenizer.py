@@ -26,6 +26,40 @@ class PieceTokenizer(SentencePieceBackend):
     def build_inputs_with_special_tokens(self, token_ids_0: Any, token_ids_1: Any = None) -> Any:
         return [*self._prefix, *token_ids_0, *self._suffix]
 
+    def byte_vocabulary(self) -> "_ByteVocabulary":
+        return _ByteVocabulary(self)
+
+
+class _ByteVocabulary:
+    """Each token's bytes, in the form that llguidance takes a tokenizer of an unknown kind."""
+
+    def __init__(self, tokenizer: PieceTokenizer) -> None:
+        model = tokenizer.sp_model
+        self.eos_token_id, self.bos_token_id = tokenizer.eos_token_id, None
+        self.special_token_ids = sorted({*tokenizer.all_special_ids})
+        self.tokens = [b""] * (max(tokenizer.get_vocab().values()) + 1)
+        for token_id in range(tokenizer.vocab_size):
+            piece = model.id_to_piece(token_id)
+            if model.is_byte(token_id):
+                self.tokens[token_id] = bytes([int(piece[1:-1], 16)])
+            elif token_id in self.special_token_ids or not model.is_control(token_id):
+                self.tokens[token_id] = piece.replace("\u2581", " ").encode()
+        self._ids = {
+            data: i for i, data in enumerate(self.tokens) if i not in self.special_token_ids
+        }
+        self._longest = max(map(len, self._ids))
+
+    def __call__(self, data: bytes) -> list[int]:
+        """The longest tokens first. SentencePiece's own encoding may put a space in front."""
+        token_ids = []
+        while data:
+            length = next((n for n in range(self._longest, 0, -1) if data[:n] in self._ids), 0)
+            if not length:
+                break
+            token_ids.append(self._ids[data[:length]])
+            data = data[length:]
+        return token_ids
+
 
 class _Pieces:
     """The two calls that Loraplex makes of a `tokenizers` back end.

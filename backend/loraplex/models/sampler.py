@@ -21,6 +21,7 @@ class Draw(NamedTuple):
     token_ids: Sequence[int]  # the prompt and all that followed
     prompt_length: int
     banned: Collection[int]
+    allowed: np.ndarray | None = None  # by its grammar: a bool for each token
 
 
 class Candidate(NamedTuple):
@@ -74,7 +75,7 @@ def _needs_adjusting(draw: Draw) -> bool:
     penalised = (
         params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
     )
-    return bool(penalised or params.logit_bias or draw.banned)
+    return bool(penalised or params.logit_bias or draw.banned or draw.allowed is not None)
 
 
 def _adjust(logits: torch.Tensor, draw: Draw) -> None:
@@ -94,6 +95,8 @@ def _adjust(logits: torch.Tensor, draw: Draw) -> None:
         logits[torch.from_numpy(ids).to(device)] -= torch.from_numpy(costs).to(device)
     if draw.banned:
         logits[list(draw.banned)] = -1e30
+    if draw.allowed is not None:
+        logits.masked_fill_(~torch.from_numpy(draw.allowed).to(device), -torch.inf)
 
 
 def _sample(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:

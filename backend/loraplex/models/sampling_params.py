@@ -1,6 +1,7 @@
 """The sampling keys of a request: their defaults, their ranges, and reading them from JSON."""
 
 import difflib
+import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from loraplex.parsing import parse_json, require_utf8
 
 DEFAULT_MAX_TOKENS = 256
 _MAX_STOP_STRINGS, _MAX_STOP_LENGTH = 256, 1024
+_GUIDES = ("json_schema", "regex", "choice")
+_MAX_GRAMMAR, _MAX_CHOICES = 256 * 1024, 10_000
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class SamplingParams:
     """The defaults are OpenAI's."""
 
     max_tokens: int | None = None
+    fill_context: bool = False  # then an unset max_tokens is all that there is room for
     min_tokens: int = 0
     temperature: float = 1.0
     top_p: float = 1.0
@@ -36,6 +40,13 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     timeout_s: float | None = None
     cache_salt: str = ""
+    json_schema: str | None = None
+    regex: str | None = None
+    choice: tuple[str, ...] = ()
+
+    @property
+    def is_guided(self) -> bool:
+        return any(getattr(self, key) for key in _GUIDES)
 
 
 def parse_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,6 +56,8 @@ def parse_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
             near = difflib.get_close_matches(str(key)[:40], [*_READERS, "adapter_id"], 1)
             hint = f"Did you mean {near[0]!r}?" if near else f"The keys are {', '.join(_READERS)}"
             raise InvalidArgumentError(f"unknown sampling key {shown(key)}. {hint}")
+    if sum(given.get(key) is not None for key in _GUIDES) > 1:
+        raise InvalidArgumentError(f"give at most one of {', '.join(_GUIDES)}")
     return {key: _READERS[key](key, value) for key, value in given.items() if value is not None}
 
 
@@ -138,8 +151,33 @@ def _logit_bias(key: str, value: Any) -> dict[int, float]:
     }
 
 
+def _grammar_text(key: str, value: Any) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= _MAX_GRAMMAR:
+        raise InvalidArgumentError(f"{key} must be text of 1 to {_MAX_GRAMMAR} characters")
+    return require_utf8(value, key)
+
+
+def _schema(key: str, value: Any) -> str:
+    value = parse_json(_grammar_text(key, value), key) if isinstance(value, str) else value
+    if not isinstance(value, dict):
+        raise InvalidArgumentError(f"{key} must be a JSON object, not {shown(value)}")
+    try:
+        return _grammar_text(key, json.dumps(value, ensure_ascii=False, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"{key} is not JSON: {error}") from None
+
+
+def _choices(key: str, value: Any) -> tuple[str, ...]:
+    texts = parse_json(value, key) if isinstance(value, str) else value
+    if not isinstance(texts, list | tuple) or not 0 < len(texts) <= _MAX_CHOICES:
+        raise InvalidArgumentError(f"{key} must be a list of 1 to {_MAX_CHOICES} strings")
+    _grammar_text(f"all of {key}", "".join(_grammar_text(f"each of {key}", x) for x in texts))
+    return tuple(texts)
+
+
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     "max_tokens": _integer(1),
+    "fill_context": _boolean,
     "min_tokens": _integer(0),
     "temperature": _real(0, 100),
     "top_p": _real(0, 1, above=True),
@@ -157,5 +195,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "logprobs": _integer(0, 100),
     "prompt_logprobs": _integer(0, 100),
     "cache_salt": _salt,
+    "json_schema": _schema,
+    "regex": _grammar_text,
+    "choice": _choices,
     "timeout_s": _real(0, 7 * 24 * 3600, above=True),
 }

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from loraplex.errors import InvalidArgumentError
+from loraplex.models import sandbox
 from loraplex.models.families import VISION_FAMILIES
 from loraplex.models.processor import Processor
 from loraplex.models.sampling_params import model_defaults
@@ -58,6 +59,14 @@ class Tokenizer:
         images = self.processor and self.processor.fingerprint
         return hashlib.sha256(repr((special, rules, images)).encode()).digest()
 
+    @property
+    def size(self) -> int:
+        return max(self._tokenizer.get_vocab().values()) + 1
+
+    def for_grammars(self) -> Any:
+        """What llguidance reads each token's bytes from."""
+        return getattr(self._tokenizer, "byte_vocabulary", self._backend.to_str)()
+
     def set_template(self, template: Any) -> None:
         """Call it before the tokenizer is shared."""
         self.chat_template = self._tokenizer.chat_template = template
@@ -79,11 +88,10 @@ class Tokenizer:
         if not self.chat_template:
             raise InvalidArgumentError("this model has no chat template: send text_input instead")
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InvalidArgumentError(f"the chat template rejects the messages: {error}") from None
+            template = self._tokenizer.get_chat_template(None, tools or None)
+        except ValueError as error:  # it has several, and none is the default
+            raise InvalidArgumentError(f"the chat template cannot be chosen: {error}") from None
+        return sandbox.render(template, messages, tools or None, self._tokenizer.special_tokens_map)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from loraplex.errors import InvalidArgumentError
+from loraplex.kernels.cpu.compiler import compile_apart
 from loraplex.kernels.layout import PageShape, Pool
 from loraplex.kernels.probe import check_kernels
 from loraplex.models.checkpoint import Checkpoint
@@ -48,6 +49,8 @@ def load_rank(plan: RankPlan, checkpoint: Checkpoint, group: Group) -> tuple[Dec
         settings.kernels, device, plan.rounding or checkpoint.dtype, plan.threads
     )
     log.info("compiling and checking the %s kernels", kernels.name)
+    if kernels.name == "cpu":
+        compile_apart("loraplex.kernels.cpu")
     heads, int8 = (config.num_heads, config.num_kv_heads), settings.quantize == "int8"
     check_kernels(kernels, *heads, config.head_dim, alibi=bool(config.alibi), int8=int8)
     weights = load_weights(checkpoint, plan.shard, kernels, plan.rounding, int8=int8)

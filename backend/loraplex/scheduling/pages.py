@@ -47,6 +47,7 @@ class PageTable:
         self._idle: tuple[dict[str, int], dict[str, int]] = ({}, {})
         self._idle_pages = [0, 0]
         self._evicted: list[str] = []
+        self.num_evictions = 0
         self._clock = itertools.count()
         self._by_key: dict[bytes, int] = {}
         self._shared: dict[int, _Shared] = {}  # by page
@@ -64,6 +65,15 @@ class PageTable:
     @property
     def num_adapter_pages(self) -> int:
         return sum(len(resident.pages) for resident in list(self._resident.values()))
+
+    @property
+    def num_adapters(self) -> int:
+        return len(self._resident)
+
+    @property
+    def num_in_use(self) -> int:
+        """Pages that a newcomer could not have."""
+        return self.num_pages - len(self._free) - len(self._idle_kv) - self._idle_pages[False]
 
     def is_resident(self, digest: str) -> bool:
         return digest in self._resident
@@ -155,6 +165,7 @@ class PageTable:
         if self._wake(digest):
             self.give_back(self._resident.pop(digest).pages)
             self._evicted.append(digest)
+            self.num_evictions += 1
 
     def pop_evicted(self) -> tuple[str, ...]:
         """The adapters that lost their pages since the last call."""

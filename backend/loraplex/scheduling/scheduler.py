@@ -1,12 +1,13 @@
 """Continuous batching: each sequence's computed tokens catch up with its known ones."""
 
 import math
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loraplex.scheduling.admission import Admission, Pace
+from loraplex.scheduling.fairness import FairQueue, Tenant, may_displace
 from loraplex.scheduling.pages import AdapterNeed, PageTable
 from loraplex.scheduling.prefixes import PrefixKeys
 
@@ -20,6 +21,7 @@ class Sequence:
     adapters: tuple[AdapterNeed, ...] = ()  # several for a mix
     request: Hashable = field(default_factory=object)  # the same for a request's samples
     streamed: bool = False  # then someone sees the gaps between its tokens
+    tenant: Tenant = field(default_factory=Tenant)
     keys: PrefixKeys | None = None  # without them it has no part in the prefix cache
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after the next step's
     num_computed: int = 0  # tokens whose KV is in `pages`, once the last plan has run
@@ -50,10 +52,10 @@ class Plan(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served, under one token budget.
+    """Fair between tenants, first come, first served within one, and under one token budget.
 
-    The oldest sequence is never preempted and nothing overtakes the head of the queue, so every
-    sequence that fits the empty pool finishes.
+    The oldest running sequence is never preempted and nothing overtakes the head of the queue, so
+    every sequence that fits the empty pool finishes.
     """
 
     def __init__(
@@ -72,12 +74,15 @@ class Scheduler:
         self.pace = pace
         self.uploads_ahead = uploads_ahead  # so that no decode waits for another's adapter
         self.running: dict[Sequence, None] = {}  # oldest first
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # for room
+        self.waiting = FairQueue[Sequence]()  # for room
         self.held: dict[Sequence, int] = {}  # arrivals, with the steps that ran before each came
         self.num_steps = self.num_preemptions = 0
-        self.num_running_requests = 0  # as of the last plan
+        self.running_requests: frozenset[Hashable] = frozenset()  # as of the last plan
+        # With more, the decodes would leave a newcomer's prompt none of the budget.
+        self._most_running = max_batch_tokens - max_batch_tokens // 4
 
     def add(self, sequence: Sequence) -> None:
+        self.waiting.enrol(sequence)
         self.held[sequence] = self.num_steps
 
     def remove(self, sequence: Sequence) -> None:
@@ -87,16 +92,18 @@ class Scheduler:
         elif sequence in self.held:
             del self.held[sequence]
         else:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
+        self.waiting.forget(sequence)
 
     def schedule(self) -> Plan:
         """Counts the plan's tokens as computed: run it, or remove its sequences."""
         preempted = self._grow_running()
         self._release_held()
+        self._make_way()
         requests = _requests_of(self.running)
         # Decodes go first, so that a long prompt never stalls a stream.
         decodes = [sequence for sequence in self.running if sequence.num_pending == 1]
-        prompts = iter([sequence for sequence in self.running if sequence.num_pending > 1])
+        prompts = [sequence for sequence in self.running if sequence.num_pending > 1]
         pieces = [self._advance(sequence, 1) for sequence in decodes[: self.max_batch_tokens]]
         budget, work = self.max_batch_tokens - len(pieces), math.inf
         if decodes:
@@ -107,7 +114,7 @@ class Scheduler:
         early = []
         while budget and work > 0:
             # After a preemption the pool is full, and a newcomer would be the next to go.
-            sequence = next(prompts, None) or (None if preempted else self._admit(requests, cold))
+            sequence = self._next_prompt(prompts, None if preempted else requests, cold)
             if sequence is None:
                 break
             requests.add(sequence.request)
@@ -125,23 +132,30 @@ class Scheduler:
                 pieces[index] = self._with_draft(piece, spare)
                 spare -= len(pieces[index].draft)
         self.num_steps += bool(pieces)
-        self.num_running_requests = len(requests)
+        self.running_requests = frozenset(requests)
         return Plan(tuple(pieces), self.pages.pop_evicted(), tuple(early))
 
     def accept(self, sequence: Sequence, count: int) -> None:
         """That many tokens of its draft were right, and are now among its tokens."""
         self._advance(sequence, count)
 
-    def distrust(self, plan: Plan) -> None:
-        """Call it if a plan could not be run, before its sequences are removed."""
-        for piece in plan.pieces:
-            self.pages.withdraw(piece.pages[piece.start // self.page_tokens :])
+    def distrust(self, piece: Piece, *, wholly: bool = False) -> tuple[int, ...]:
+        """Takes the pages that it wrote, or all its sequence's, out of the prefix cache."""
+        pages = piece.pages[0 if wholly else piece.start // self.page_tokens :]
+        self.pages.withdraw(pages)
+        return pages
+
+    def preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self.waiting.push(sequence, first=True)
+        self.num_preemptions += 1
 
     def _advance(self, sequence: Sequence, count: int) -> Piece:
         """A page is offered as soon as it is planned, even to later pieces of the same plan:
         each layer stores all of a step's KV before it reads any."""
         start, size = sequence.num_computed, self.page_tokens
         sequence.num_computed = end = start + count
+        self.waiting.charge(sequence, count)
         if sequence.keys and start // size < end // size:
             keys = sequence.keys.between(sequence.token_ids, start // size, end // size)
             for index, key in enumerate(keys, start // size):
@@ -162,7 +176,8 @@ class Scheduler:
             return
         steps_held = self.num_steps - next(iter(self.held.values()))
         if not self.running or self.admission.releases(len(_requests_of(self.held)), steps_held):
-            self.waiting.update(dict.fromkeys(self.held))
+            for sequence in self.held:
+                self.waiting.push(sequence)
             self.held.clear()
 
     def _pages_short(self, sequence: Sequence, extra: int = 0) -> int:
@@ -179,39 +194,83 @@ class Scheduler:
                 if self.pages.has_room(short, last_resort=len(self.running) == 1):
                     sequence.pages += self.pages.take(short)
                     break
-                self._preempt(next(reversed(self.running)))
+                self.preempt(self._victim(self._shares()))
         return self.num_preemptions > before
 
-    def _admit(self, running: set[Hashable], cold: set[str]) -> Sequence | None:
-        """Takes pages for the whole prompt, so that no prefill is begun and then thrown away."""
-        sequence = next(iter(self.waiting), None)
-        if sequence is None:
-            return None
-        if sequence.request not in running and not self.admission.has_place(len(running)):
+    def _shares(self) -> Counter[Tenant]:
+        return Counter(sequence.tenant for sequence in self.running)
+
+    def _victim(self, shares: Counter[Tenant]) -> Sequence:
+        """The youngest of the tenant with the most. It is the oldest only if that runs alone."""
+        younger = [*self.running][:0:-1] or self.running
+        return max(younger, key=lambda sequence: shares[sequence.tenant] / sequence.tenant.weight)
+
+    def _make_way(self) -> None:
+        """Or a tenant that had filled the batch would keep the others out until it is done."""
+        head, served = self.waiting.head(), self.waiting.served
+        while (
+            head and len(self.running) > 1 and self._fit(head, _requests_of(self.running)) is None
+        ):
+            victim = self._victim(shares := self._shares())
+            # A place among the requests comes free only when all of one's samples have left.
+            leaving = [victim]
+            if not self._has_place(head, _requests_of(self.running)):
+                leaving = [s for s in self.running if s.request == victim.request]
+            if (
+                next(iter(self.running)) in leaving
+                or served[victim.tenant] < served[head.tenant]
+                or not may_displace(shares, head.tenant, victim.tenant, len(leaving))
+            ):
+                return
+            for sequence in reversed(leaving):
+                self.preempt(sequence)
+
+    def _next_prompt(
+        self, begun: list[Sequence], running: set[Hashable] | None, cold: set[str]
+    ) -> Sequence | None:
+        """The least served tenant's: one that has `begun`, or, given the `running`, a newcomer."""
+        served = self.waiting.served
+        oldest = min(begun, key=lambda sequence: served[sequence.tenant], default=None)
+        head = self.waiting.head()
+        is_due = head and (oldest is None or served[head.tenant] < served[oldest.tenant])
+        if (
+            head
+            and is_due
+            and running is not None
+            and (found := self._fit(head, running)) is not None
+        ):
+            cold.update(n.digest for n in head.adapters if not self.pages.is_resident(n.digest))
+            self._admit(head, found)
+            return head
+        if oldest:
+            begun.remove(oldest)
+        return oldest
+
+    def _has_place(self, sequence: Sequence, running: set[Hashable]) -> bool:
+        return sequence.request in running or self.admission.has_place(len(running))
+
+    def _fit(self, sequence: Sequence, running: set[Hashable]) -> list[int] | None:
+        """The cached pages that it would start from, if it can be admitted."""
+        if len(self.running) >= self._most_running or not self._has_place(sequence, running):
             return None
         found = []
         if sequence.keys:  # the last token is always computed, for its logits
             full = (len(sequence.token_ids) - 1) // self.page_tokens
             found = self.pages.find(sequence.keys.between(sequence.token_ids, 0, full))
         short = self._pages_short(sequence) - len(found)
-        if not self.pages.has_room(short, sequence.adapters, found, last_resort=not self.running):
-            return None
+        fits = self.pages.has_room(short, sequence.adapters, found, last_resort=not self.running)
+        return found if fits else None
+
+    def _admit(self, sequence: Sequence, found: list[int]) -> None:
+        """Takes pages for the whole prompt, so that no prefill is begun and then thrown away."""
         self.pages.share(found)
-        cold.update(n.digest for n in sequence.adapters if not self.pages.is_resident(n.digest))
         sequence.adapter_pages = self.pages.hold(sequence.adapters)
-        sequence.pages = found + self.pages.take(short)
+        sequence.pages = found + self.pages.take(self._pages_short(sequence) - len(found))
         sequence.num_computed = len(found) * self.page_tokens
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
-        del self.waiting[sequence]
+        self.waiting.admit(sequence)
         self.running[sequence] = None
-        return sequence
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self._stop(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
-        self.num_preemptions += 1
 
     def _stop(self, sequence: Sequence) -> None:
         del self.running[sequence]

@@ -37,6 +37,24 @@ OUTPUTS = (
     Tensor("num_output_tokens", "UINT32", -1),
 )
 
+# Those of Triton's vLLM backend, for a model that `init --from-vllm` writes.
+VLLM_OUTPUTS = (
+    Tensor("text_output", "STRING", -1),
+    Tensor("finish_reason", "STRING", -1),
+    Tensor("cumulative_logprob", "FP32", -1),
+    Tensor("logprobs", "STRING", -1),
+    Tensor("num_input_tokens", "UINT32", 1),
+    Tensor("num_output_tokens", "UINT32", -1),
+)
+VLLM_INPUTS = (
+    Tensor("text_input", "STRING", 1),
+    Tensor("image", "STRING", -1),
+    Tensor("stream", "BOOL", 1),
+    Tensor("sampling_parameters", "STRING", 1),
+    Tensor("exclude_input_in_output", "BOOL", 1),
+    *(Tensor(f"return_{output.name}", "BOOL", 1) for output in VLLM_OUTPUTS[1:]),
+)
+
 # Starts each line that the engine writes to Triton's standard error, where `serve` looks for it.
 LOG_PREFIX = "loraplex: "
 # By these two messages `serve` tells an instance that died from one that was unloaded.

@@ -3,15 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
-from loraplex.engine import Engine, Request
+from loraplex.engine import Request
 from loraplex.engine.chunks import pair_chunks
+from loraplex.engine.inspector import Inspector
 from loraplex.errors import InvalidArgumentError, shown
+from loraplex.serving.inputs import read_patterns
 
 _PROMPTS = ("text", "messages", "chunks")
-_KEYS = {"adapters": (), "info": (), "tokenize": (*_PROMPTS, "chunk_types", "tools", "adapter_id")}
+_NAMING = ("adapter_id", "adapter_patterns")
+_KEYS = {
+    "adapters": _NAMING,
+    "info": (),
+    "tokenize": (*_PROMPTS, "chunk_types", "tools", *_NAMING),
+    "detokenize": ("token_ids", *_NAMING),
+    "check": ("upload", "adapter_id"),
+}
 
 
-def answer_control(engine: Engine, instance: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+def answer_control(engine: Inspector, instance: str, fields: Mapping[str, Any]) -> dict[str, Any]:
     arguments = dict(fields)
     op = arguments.pop("op", None)
     if not isinstance(op, str) or op not in _KEYS:
@@ -19,8 +28,20 @@ def answer_control(engine: Engine, instance: str, fields: Mapping[str, Any]) -> 
     for key in arguments:
         if key not in _KEYS[op]:
             raise InvalidArgumentError(f"control's op {op!r} takes no {shown(key)}")
+    adapter, patterns = (arguments.pop(key, None) for key in _NAMING)
+    if not isinstance(adapter, str | None):
+        raise InvalidArgumentError(f"adapter_id must be a string, not {shown(adapter)}")
+    patterns = read_patterns(patterns)
     if op == "adapters":
-        return {"adapters": engine.adapters()}
+        return {"adapters": engine.adapters(adapter, patterns)}
+    if op == "check":
+        return engine.check_upload(str(arguments.get("upload")), adapter or "")
+    if op == "detokenize":
+        token_ids = arguments.get("token_ids")
+        if not isinstance(token_ids, list) or not all(type(token) is int for token in token_ids):
+            raise InvalidArgumentError("token_ids must be a list of whole numbers")
+        request = Request(input_ids=token_ids, adapter=adapter, adapter_patterns=patterns)
+        return {"text": engine.detokenize(request)}
     if op == "info":
         return {"instance": instance, **engine.info()}
     if not isinstance(arguments.get("text", ""), str) or arguments.keys().isdisjoint(_PROMPTS):
@@ -31,8 +52,5 @@ def answer_control(engine: Engine, instance: str, fields: Mapping[str, Any]) -> 
         arguments["chunks"] = pair_chunks(
             arguments.get("chunks"), arguments.pop("chunk_types", None)
         )
-    adapter = arguments.pop("adapter_id", None)
-    if not isinstance(adapter, str | None):
-        raise InvalidArgumentError(f"adapter_id must be a string, not {shown(adapter)}")
-    token_ids = engine.tokenize(Request(adapter=adapter, **arguments))
+    token_ids = engine.tokenize(Request(adapter=adapter, adapter_patterns=patterns, **arguments))
     return {"token_ids": token_ids, "count": len(token_ids)}

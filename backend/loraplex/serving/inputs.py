@@ -10,8 +10,16 @@ from loraplex.engine import Request
 from loraplex.engine.chunks import pair_chunks
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.parsing import parse_json, parse_object
+from loraplex.settings import format_size
 
 _PROMPTS = ("text_input", "input_ids", "messages", "chunks")
+_MAX_PATTERNS, _MAX_PATTERN_LENGTH = 1024, 512
+# For the others it is 1 MiB. The largest are those that may hold pictures.
+_MAX_BYTES = {
+    **dict.fromkeys(("messages", "chunks", "image", "control"), 128 * 2**20),
+    **dict.fromkeys(("text_input", "input_ids"), 16 * 2**20),
+    **dict.fromkeys(("tools", "sampling_parameters"), 4 * 2**20),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +36,8 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
             raise InvalidArgumentError(
                 f"{name} holds a batch of {len(tensor)}: send each prompt as its own request"
             )
+        _check_size(name, sum(map(len, tensor.flat)) if tensor.dtype == object else tensor.nbytes)
+    _check_size("sampling_parameters", len(parameters))
     if ("chunks" in tensors) != ("chunk_types" in tensors):
         raise InvalidArgumentError("chunks and chunk_types go together: give both")
     given = [name for name in (*_PROMPTS, "control") if name in tensors]
@@ -50,17 +60,40 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
         return Control(parse_object(control, "control"))
     messages, tools = text("messages"), text("tools")
     lists = [tensors[name][0].tolist() for name in ("chunks", "chunk_types") if name in tensors]
+    sampling = _merge_sampling(text("sampling_parameters"), parameters)
     return Request(
+        adapter_patterns=read_patterns(sampling.pop("adapter_patterns", None)),
         text=text("text_input"),
         input_ids=tensors["input_ids"][0].tolist() if "input_ids" in tensors else None,
         messages=None if messages is None else parse_json(messages, "messages") or [],
         chunks=pair_chunks(*lists) if lists else None,
         tools=parse_json(tools, "tools") if tools else None,
         adapter=text("adapter_id"),
-        sampling=_merge_sampling(text("sampling_parameters"), parameters),
+        sampling=sampling,
         stream=flag("stream", False),
         echo=not flag("exclude_input_in_output", True),
     )
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > (limit := _MAX_BYTES.get(name, 2**20)):
+        raise InvalidArgumentError(
+            f"{name} has {format_size(size)}, and the limit is {format_size(limit)}"
+        )
+
+
+def read_patterns(value: Any) -> list[str] | None:
+    patterns = parse_json(value, "adapter_patterns") if isinstance(value, str) else value
+    if value is not None and not (
+        isinstance(patterns, list)
+        and len(patterns) <= _MAX_PATTERNS
+        and all(isinstance(x, str) and len(x) <= _MAX_PATTERN_LENGTH for x in patterns)
+    ):
+        raise InvalidArgumentError(
+            f"adapter_patterns must be a list of up to {_MAX_PATTERNS} strings, each of up to "
+            f"{_MAX_PATTERN_LENGTH} characters"
+        )
+    return patterns
 
 
 def _merge_sampling(tensor: str | None, parameters: str) -> dict[str, Any]:

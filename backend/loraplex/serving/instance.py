@@ -3,36 +3,69 @@
 import gc
 import json
 import logging
+import os
 import threading
+import time
 from concurrent.futures import Future
 from typing import Any
 
+from loraplex.board import Card, Order
 from loraplex.engine import Engine, Request
-from loraplex.errors import InvalidArgumentError, LoraplexError, StoppedError, as_loraplex_error
+from loraplex.errors import (
+    InvalidArgumentError,
+    LoraplexError,
+    StoppedError,
+    UnavailableError,
+    as_loraplex_error,
+)
 from loraplex.ranks.resources import worker_pool
+from loraplex.serving.contract import UNLOADING
 from loraplex.serving.control import answer_control
 from loraplex.serving.inputs import Control, read_request
+from loraplex.serving.metrics import Metrics
 from loraplex.serving.placement import Placement
 from loraplex.serving.responder import Channel, Responder
+from loraplex.serving.turns import Turns
+from loraplex.serving.vllm_dialect import VllmCall
 
 log = logging.getLogger(__name__)
+
+_ORDER_SECONDS, _RETIRE_SECONDS = 0.1, 5
+_STOPPING = "the server is stopping or restarting. Try again"
 
 
 class Instance:
     def __init__(self, placement: Placement) -> None:
         self.failure: LoraplexError | None = None  # why the engine stopped, if it has
-        self._name = placement.instance
+        self._placement = placement
         self._stopping = threading.Event()
-        self._responder = Responder(self._cancel)
-        self._controls = worker_pool("control", 2)
+        self._card = Card.create(placement.model, placement.generation)
+        self._turns = Turns(self._card, placement.num_instances)
+        self._responder = Responder(self._cancel, lambda count: setattr(self._card, "load", count))
+        self._controls = worker_pool("control", 8)
         built: Future[Engine] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(placement, built), name="loraplex-engine", daemon=True
         )
         self._thread.start()
-        self._engine = built.result()
+        try:
+            self._engine = built.result()
+        except BaseException:
+            self._card.remove()
+            raise
+        self._image_placeholder = self._engine.info()["image_placeholder"]
+        self._metrics = Metrics(self._engine.inspector, placement.model)
 
-    def accept(self, triton_request: Any) -> None:
+    @property
+    def is_ready(self) -> bool:
+        return self.failure is None and self._card.order < Order.DRAIN
+
+    def execute(self, triton_requests: list[Any]) -> None:
+        for triton_request in triton_requests:
+            self._accept(triton_request)
+        self._turns.wait()
+
+    def _accept(self, triton_request: Any) -> None:
         """Never raises, since that would fail every request in the dynamic batcher's group."""
         channel = Channel(
             triton_request.get_response_sender(), frozenset(triton_request.requested_output_names())
@@ -41,12 +74,16 @@ class Instance:
         try:
             try:
                 tensors = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
-                key = read_request(tensors, _parameters(triton_request))
+                if self._placement.speaks_vllm:
+                    call = VllmCall(tensors, _parameters(triton_request), self._image_placeholder)
+                    key, channel.arrays = call.request, call.arrays
+                else:
+                    key = read_request(tensors, _parameters(triton_request))
                 channel.stream = isinstance(key, Request) and key.stream
             finally:
                 self._responder.open(key, channel)
-            if self.failure:
-                self._responder.reply(key, self.failure)
+            if not self.is_ready:
+                self._responder.reply(key, self.failure or UnavailableError(_STOPPING))
             elif isinstance(key, Request):
                 self._engine.submit(key)
             else:
@@ -56,7 +93,9 @@ class Instance:
 
     def close(self) -> None:
         self._stopping.set()
+        self._card.remove()
         self._thread.join(5)
+        self._metrics.close()
         self._responder.close()
         self._controls.shutdown(wait=False, cancel_futures=True)
 
@@ -70,9 +109,12 @@ class Instance:
         # Otherwise each full collection walks all of torch and transformers, stalling every stream.
         gc.collect()
         gc.freeze()
+        step_timeout = engine.inspector.step_timeout()
         built.set_result(engine)
+        threading.Thread(target=self._obey, name="loraplex-orders", daemon=True).start()
         try:
             while not self._stopping.is_set():
+                self._card.promise(step_timeout)
                 if updates := engine.step():
                     self._responder.post(updates)
         except StoppedError as error:
@@ -83,15 +125,31 @@ class Instance:
         finally:
             engine.close()
 
+    def _obey(self) -> None:
+        """Apart from the engine's thread, so that open requests can be failed while that hangs."""
+        busy = time.monotonic()
+        while not self._stopping.wait(_ORDER_SECONDS):
+            if self._card.order == Order.ABORT:
+                self._responder.fail_all(self.failure or UnavailableError(_STOPPING))
+            if self._card.order != Order.RETIRE or self._card.load:
+                busy = time.monotonic()
+            elif time.monotonic() - busy > _RETIRE_SECONDS:
+                # Triton 2.51 can leak a cancelled request, and then never finalizes this copy.
+                log.info(UNLOADING)
+                self.close()
+                os._exit(0)
+
     def _fail(self, failure: LoraplexError) -> None:
-        # Set first, so that each request is either open by now, or sees it in `accept`.
+        # Set first, so that each request is either open by now, or sees it in `_accept`.
         self.failure = failure
         self._responder.fail_all(failure)
         log.critical("%s", failure)
 
     def _answer(self, control: Control) -> None:
         try:
-            answer = answer_control(self._engine, self._name, control.fields)
+            answer = answer_control(
+                self._engine.inspector, self._placement.instance, control.fields
+            )
             self._responder.reply(control, json.dumps(answer))
         except Exception as error:
             self._responder.reply(control, as_loraplex_error(error))

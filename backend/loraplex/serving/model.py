@@ -5,7 +5,7 @@ import locale
 import logging
 from typing import Any
 
-from loraplex.errors import LoraplexError
+from loraplex.errors import LoraplexError, shortage_remedy
 from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
 from loraplex.serving.placement import read_placement
 
@@ -33,15 +33,18 @@ class TritonPythonModel:
         except LoraplexError as error:
             log.critical("%s", error)
             raise
+        except Exception as error:
+            if remedy := shortage_remedy(error):
+                log.critical("%s", remedy)
+            raise
         log.info(LOADED)
 
     def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            self._instance.accept(request)
+        self._instance.execute(requests)
 
     def is_ready(self) -> bool:
         """Triton 2.67 and later ask this for the model's readiness."""
-        return self._instance.failure is None
+        return self._instance.is_ready
 
     def finalize(self) -> None:
         log.info(UNLOADING)

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from loraplex.engine import Output
-from loraplex.serving.contract import OUTPUTS
+from loraplex.serving.contract import OUTPUTS, Tensor
 
 _NUMPY_TYPES = {"STRING": object, "INT32": np.int32, "UINT32": np.uint32, "FP32": np.float32}
-_TYPES = {tensor.name: _NUMPY_TYPES[tensor.data_type] for tensor in OUTPUTS}
 
 
-def output_values(outputs: Sequence[Output]) -> dict[str, list[Any]]:
+def output_arrays(outputs: Sequence[Output], requested: Container[str]) -> dict[str, np.ndarray]:
     """One response: a streamed sample's news, or all the samples of an unstreamed request."""
     first = outputs[0]
     values: dict[str, list[Any]] = {
@@ -32,13 +31,16 @@ def output_values(outputs: Sequence[Output]) -> dict[str, list[Any]]:
         values["logprobs"] = [json.dumps(output.logprobs) for output in outputs]
     if first.prompt_logprobs is not None:
         values["prompt_logprobs"] = [json.dumps(first.prompt_logprobs)]
-    return values
+    return to_arrays(values, requested)
 
 
-def to_arrays(values: Mapping[str, list[Any]], requested: Container[str]) -> dict[str, np.ndarray]:
+def to_arrays(
+    values: Mapping[str, list[Any]], requested: Container[str], tensors: Sequence[Tensor] = OUTPUTS
+) -> dict[str, np.ndarray]:
     """Only those asked for: Triton 2.51 frees the others without holding the GIL."""
+    types = {tensor.name: _NUMPY_TYPES[tensor.data_type] for tensor in tensors}
     return {
-        name: np.array([[x.encode() if isinstance(x, str) else x for x in row]], _TYPES[name])
+        name: np.array([[x.encode() if isinstance(x, str) else x for x in row]], types[name])
         for name, row in values.items()
         if name in requested
     }

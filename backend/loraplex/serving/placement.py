@@ -1,5 +1,6 @@
 """What config.pbtxt says of one instance: its settings, its devices, and who else is on them."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -13,7 +14,11 @@ from loraplex.settings import Settings
 
 @dataclass(frozen=True)
 class Placement:
+    model: str
     instance: str
+    speaks_vllm: bool
+    generation: str  # differs from that of an earlier load, if the model has changed
+    num_instances: int
     settings: Settings
     device: str
     sharers: int
@@ -26,13 +31,20 @@ def read_placement(args: Mapping[str, str], num_gpus: int) -> Placement:
         raise InvalidArgumentError(
             "config.pbtxt needs model_transaction_policy { decoupled: true }"
         )
-    if not config.get("max_batch_size"):
-        raise InvalidArgumentError("config.pbtxt needs a max_batch_size above 0")
     parameters = {
         key: entry.get("string_value", "")
         for key, entry in config.get("parameters", {}).items()
         if not key.isupper()  # such as EXECUTION_ENV_PATH: the Python backend's own
     }
+    dialect = parameters.pop("dialect", "")
+    if dialect not in ("", "vllm") or bool(dialect) == bool(config.get("max_batch_size")):
+        raise InvalidArgumentError(
+            "config.pbtxt needs a max_batch_size above 0, or 0 with the parameter dialect: vllm"
+        )
+    total = sum(g["count"] * max(1, len(g.get("gpus", ()))) for g in config["instance_group"])
+    # A change to the instance groups alone keeps the old instances.
+    generation = hashlib.sha256(repr(config | {"instance_group": None}).encode()).hexdigest()[:16]
+    named = (args["model_name"], name, bool(dialect), generation, total)
     # A CPU instance reports device 0, so the kind decides.
     kind, number = args["model_instance_kind"], int(args["model_instance_device_id"])
     device = parameters.pop("device", "")
@@ -46,10 +58,10 @@ def read_placement(args: Mapping[str, str], num_gpus: int) -> Placement:
     if kind == "MODEL":
         teams = _teams(device or "auto", settings.tensor_parallel, num_gpus)
         team = _ordinal(name, groups) % len(teams)
-        return Placement(name, settings, teams[team], len(range(team, count, len(teams))))
+        return Placement(*named, settings, teams[team], len(range(team, count, len(teams))))
     if kind == "GPU" and settings.tensor_parallel > 1:
         raise InvalidArgumentError("tensor_parallel on GPUs needs an instance_group of KIND_MODEL")
-    return Placement(name, settings, "cpu" if kind == "CPU" else f"cuda:{number}", count)
+    return Placement(*named, settings, "cpu" if kind == "CPU" else f"cuda:{number}", count)
 
 
 def _teams(device: str, size: int, num_gpus: int) -> list[str]:

@@ -16,11 +16,12 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from loraplex.engine.request import Output, Update
 from loraplex.errors import CancelledError, LoraplexError, UnavailableError
-from loraplex.serving.outputs import output_values, to_arrays
+from loraplex.serving.outputs import output_arrays, to_arrays
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Channel:
     sender: Any
     requested: frozenset[str]
     stream: bool = False
+    arrays: Callable[[Sequence[Output], frozenset[str]], dict[str, np.ndarray]] = output_arrays
     unsent: dict[int, Output] = field(default_factory=dict)  # by sample
     opened: float = field(default_factory=time.monotonic)
 
@@ -52,14 +54,17 @@ class _Reply(NamedTuple):
     answer: str | LoraplexError
 
 
+_Body = Sequence[Output] | str | LoraplexError
 _Message = _Open | _Reply | list[Update] | LoraplexError | None
 
 
 class Responder:
     """Its methods only queue a message, and may be called from any thread."""
 
-    def __init__(self, on_cancel: Callable[[Any], None]) -> None:
-        self._on_cancel = on_cancel
+    def __init__(self, on_cancel: Callable[[Any], None], on_load: Callable[[int], None]) -> None:
+        """`on_load` gets the number of open requests, from any thread, whenever it changes."""
+        self._on_cancel, self._on_load = on_cancel, on_load
+        self._num_open, self._count_lock = 0, threading.Lock()
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._channels: OrderedDict[object, Channel] = OrderedDict()  # least lately polled first
         self._failed: dict[object, LoraplexError] = {}  # not yet sent
@@ -67,6 +72,7 @@ class Responder:
         self._thread.start()
 
     def open(self, key: object, channel: Channel) -> None:
+        self._count(1)
         self._inbox.put(_Open(key, channel))
 
     def reply(self, key: object, answer: str | LoraplexError) -> None:
@@ -82,6 +88,11 @@ class Responder:
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join(5)
+
+    def _count(self, change: int) -> None:
+        with self._count_lock:
+            self._num_open += change
+            self._on_load(self._num_open)
 
     def _run(self) -> None:
         next_poll = 0.0
@@ -126,7 +137,7 @@ class Responder:
             groups = [[o] for o in outputs] if channel.stream or not outputs else [outputs]
             for group in groups:
                 final = update.final and not update.error and group is groups[-1]
-                self._send(key, output_values(group), final)
+                self._send(key, group, final)
             if update.error:
                 self._finish(key, update.error)
 
@@ -139,7 +150,7 @@ class Responder:
 
     def _finish(self, key: object, answer: str | LoraplexError) -> None:
         if isinstance(answer, str):
-            self._send(key, {"text_output": [answer]}, True)
+            self._send(key, answer, True)
         else:
             self._failed.setdefault(key, answer)
 
@@ -150,27 +161,32 @@ class Responder:
             if channel is None or now - channel.opened >= _ERROR_DELAY_SECONDS:
                 self._send(key, self._failed.pop(key), True)
 
-    def _send(self, key: object, body: dict[str, list[Any]] | LoraplexError, final: bool) -> None:
+    def _send(self, key: object, body: _Body, final: bool) -> None:
         channel = self._channels.pop(key, None) if final else self._channels.get(key)
         if channel is None:
             return
         flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if final else 0
         try:
-            channel.sender.send(_response(body, channel.requested), flags)
+            channel.sender.send(_response(body, channel), flags)
         except Exception as error:  # such as a full /dev/shm. This thread must outlive it
             log.error("could not send a response: %s", error)
             self._on_cancel(key)
             self._channels.pop(key, None)
             with contextlib.suppress(Exception):
-                failure = _response(LoraplexError(f"could not send the response: {error}"), ())
+                failure = _response(LoraplexError(f"could not send the response: {error}"), channel)
                 channel.sender.send(failure, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        if key not in self._channels:
+            self._count(-1)
 
 
-def _response(body: dict[str, list[Any]] | LoraplexError, requested: Any) -> Any:
+def _response(body: _Body, channel: Channel) -> Any:
     if isinstance(body, LoraplexError):
         # Most routes lose the code, so the message carries it too.
         message = f"{body.code}: {body}".encode(errors="backslashreplace").decode()
         error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, body.code))
         return pb_utils.InferenceResponse(output_tensors=[], error=error)
-    arrays = to_arrays(body, requested)
+    if isinstance(body, str):
+        arrays = to_arrays({"text_output": [body]}, channel.requested)
+    else:
+        arrays = channel.arrays(body, channel.requested)
     return pb_utils.InferenceResponse([pb_utils.Tensor(name, a) for name, a in arrays.items()])

@@ -1,7 +1,12 @@
 """How the CPU kernels are compiled, cached and spread over threads."""
 
+import contextlib
 import ctypes
+import fcntl
 import hashlib
+import os
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -42,6 +47,18 @@ def _link_openmp() -> None:
 
 _CACHE_FOLDER = _cache_folder()
 _link_openmp()
+
+
+def compile_apart(module: str) -> None:
+    """On a first start, has another process run that module, which fills the cache.
+
+    LLVM would leave 200 MB in this one for good. If it fails, the kernels compile here after all.
+    """
+    with contextlib.suppress(OSError), open(f"{_CACHE_FOLDER}.lock", "w") as lock:  # noqa: PTH123
+        fcntl.flock(lock, fcntl.LOCK_EX)  # instances start together
+        if not any(Path(_CACHE_FOLDER).glob("*/program.run-*.nbc")):
+            env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+            subprocess.run([sys.executable, "-P", "-m", module], env=env, capture_output=True)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

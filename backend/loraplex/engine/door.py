@@ -1,0 +1,61 @@
+"""Bounds the waiting requests. When they are too many, the tenant with the most gives way."""
+
+import threading
+from collections import Counter
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+
+from loraplex.adapters.catalog import first_name
+from loraplex.engine.request import Request
+from loraplex.errors import InvalidArgumentError, UnavailableError
+from loraplex.scheduling.fairness import Tenant, may_displace
+
+
+class Door:
+    """Safe to call from any thread."""
+
+    def __init__(self, max_queue: int, weights: Sequence[str]) -> None:
+        self._max_queue = max_queue
+        pairs = (weight.rpartition("=")[::2] for weight in weights)
+        self._weights = [(pattern, float(weight)) for pattern, weight in pairs]
+        self._lock = threading.Lock()
+        self._inside: dict[Request, Tenant] = {}  # oldest first
+        self._shed: set[Request] = set()  # and not yet ended
+
+    def tenant_of(self, adapter_id: str) -> Tenant:
+        """A mix counts for one of its adapters, or each new weighting would get a share."""
+        name = first_name(adapter_id)
+        return Tenant(name, next((w for p, w in self._weights if fnmatchcase(name, p)), 1.0))
+
+    def full_error(self) -> UnavailableError:
+        return UnavailableError(
+            f"the queue is full: {self._max_queue} requests are waiting (max_queue). Try later"
+        )
+
+    def is_full(self, running: Collection[object]) -> bool:
+        return len(self._inside) - len(running) >= self._max_queue
+
+    def enter(
+        self, request: Request, tenant: Tenant, running: Collection[object]
+    ) -> Request | None:
+        """Returns the request that must be failed to make room, if one must."""
+        with self._lock:
+            if request in self._inside or request in self._shed:
+                raise InvalidArgumentError("that Request object is already in the engine")
+            shed = None
+            if self.is_full(running):
+                waiting = {r: owner for r, owner in self._inside.items() if r not in running}
+                counts = Counter(waiting.values())
+                heavy = max(counts, key=lambda owner: counts[owner] / owner.weight)
+                if not may_displace(counts, tenant, heavy):
+                    raise self.full_error()
+                shed = next(r for r in reversed(waiting) if waiting[r] == heavy)
+                del self._inside[shed]
+                self._shed.add(shed)
+            self._inside[request] = tenant
+            return shed
+
+    def leave(self, request: Request) -> None:
+        with self._lock:
+            self._inside.pop(request, None)
+            self._shed.discard(request)

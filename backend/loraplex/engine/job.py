@@ -1,0 +1,45 @@
+"""A request, from its arrival to its end."""
+
+import time
+from dataclasses import dataclass, field
+
+from loraplex.adapters.store import Claim
+from loraplex.engine.request import Request
+from loraplex.engine.sample import Sample
+from loraplex.engine.tally import Ended
+from loraplex.scheduling.fairness import Tenant
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    adapter_name: str
+    tenant: Tenant
+    timeout: float
+    arrival: float = field(default_factory=time.monotonic)
+    first_token: float | None = None
+    claim: Claim = field(default_factory=Claim)
+    samples: list[Sample] = field(default_factory=list)  # none until it is prepared
+
+    @property
+    def deadline(self) -> float:
+        return self.arrival + self.timeout
+
+    def ended(self, outcome: str) -> Ended:
+        now, counts = time.monotonic(), [sample.num_generated for sample in self.samples]
+        if not self.samples:
+            return Ended(None, outcome, 0, 0, 0, None, None, now - self.arrival)
+        first, gap = self.first_token, None
+        if first is not None and max(counts) > 1:
+            gap = (now - first) / (max(counts) - 1)
+        prepared, cached = self.samples[0].prepared, self.samples[0].sequence.num_cached
+        return Ended(
+            adapters=prepared.adapter_names,
+            outcome=outcome,
+            prompt_tokens=0 if cached is None else len(prepared.prompt),
+            cached_tokens=cached or 0,
+            output_tokens=sum(counts),
+            first_token=first and first - self.arrival,
+            between_tokens=gap,
+            total=now - self.arrival,
+        )

@@ -1,0 +1,91 @@
+"""The options of `serve` that belong to no one model."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from loraplex.errors import InvalidArgumentError, shown
+from loraplex.settings import parse_size
+from loraplex_client.gateway.command import KEY_VARIABLES, bracketed
+from loraplex_client.inputs import is_loopback
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """Each is a flag of `serve`, and a key of a config file's [server] table."""
+
+    host: str = "127.0.0.1"
+    triton_host: str = ""
+    http_port: int = 8000
+    grpc_port: int = 8001
+    metrics_port: int = 8002
+    openai_port: int = 9000  # 0 for no gateway
+    model_control: bool = False
+    api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    keys: str | None = None
+    allowed_origins: str = ""
+    max_upload: str = "2GiB"
+    drain_seconds: int = 25
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "ServerOptions":
+        kinds = {o.name: str if o.default is None else type(o.default) for o in fields(cls)}
+        for name, value in options.items():
+            if name not in kinds:
+                raise InvalidArgumentError(
+                    f"[server] has no key {shown(name)}. Its keys are {', '.join(kinds)}"
+                )
+            if type(value) is not kinds[name]:
+                wanted = {str: "a string", int: "a number", bool: "true or false"}[kinds[name]]
+                given = "" if name in KEY_VARIABLES else f", not {shown(value)}"
+                raise InvalidArgumentError(f"{name} must be {wanted}{given}")
+        keys: Any = {name: os.environ.get(variable) for name, variable in KEY_VARIABLES.items()}
+        return cls(**keys | dict(options))
+
+    def __post_init__(self) -> None:
+        try:
+            parse_size(self.max_upload)
+        except ValueError as wanted:
+            raise InvalidArgumentError(f"max_upload must be {wanted}") from None
+        if self.drain_seconds < 0:
+            raise InvalidArgumentError("drain_seconds must be 0 or more")
+        if self.has_key and not self.openai_port:
+            raise InvalidArgumentError("keys guard only the gateway, and --openai-port is 0")
+
+    @property
+    def has_key(self) -> bool:
+        return any(key is not None for key in (self.api_key, self.keys, self.admin_key))
+
+    @property
+    def address(self) -> str:
+        """Of Triton's ports, which would be a way round any key."""
+        return self.triton_host or ("127.0.0.1" if self.has_key else self.host)
+
+    @property
+    def listeners(self) -> dict[str, tuple[str, int]]:
+        """By flag."""
+        ports = {"http": self.http_port, "grpc": self.grpc_port, "metrics": self.metrics_port}
+        found = {f"--{name}-port": (self.address, port) for name, port in ports.items()}
+        return found | (
+            {"--openai-port": (self.host, self.openai_port)} if self.openai_port else {}
+        )
+
+    def url(self, name: str) -> str:
+        """Where this machine reaches that port."""
+        host, port = self.listeners[f"--{name}-port"]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        return f"{'grpc' if name == 'grpc' else 'http'}://{bracketed(host)}:{port}"
+
+    def warnings(self) -> list[str]:
+        found = []
+        if not is_loopback(bracketed(self.address)):
+            found.append(
+                f"Triton's ports on {self.address} have no authentication. Whoever reaches them "
+                "may list and call every adapter"
+            )
+        is_guarded = self.api_key is not None or self.keys is not None
+        if self.openai_port and not is_guarded and not is_loopback(bracketed(self.host)):
+            found.append(f"the gateway on {self.host} has no key. Set --api-key or --keys")
+        return found

@@ -1,0 +1,106 @@
+"""Renders chat templates in another process, with bounded time and memory.
+
+A template is a program, and an adapter may bring one. Jinja's sandbox keeps it from Python, but not
+from looping or allocating for ever. Run as a module, this file is that process.
+"""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from typing import Any
+
+from loraplex.errors import InvalidArgumentError
+
+CPU_SECONDS, _MEMORY_BYTES, _MAX_CHARACTERS = 2, 2**30, 32 * 2**20
+# A template that overruns on so little is itself at fault, and is not tried again for a while.
+_SMALL_BYTES, _BAN_SECONDS = 16 * 2**10, 60
+_MAX_IDLE = 2
+_OVERRAN = f"the chat template took more than {CPU_SECONDS} s"
+
+_idle: deque[subprocess.Popen[bytes]] = deque()
+_banned: dict[int, float] = {}  # until when, by the template's hash
+
+
+def render(template: str, messages: Any, tools: Any, special_tokens: dict[str, Any]) -> str:
+    """Safe to call from any thread."""
+    if _banned.get(hash(template), 0) > time.monotonic():
+        raise InvalidArgumentError(_OVERRAN)
+    try:
+        job = json.dumps([template, messages, tools, special_tokens]).encode() + b"\n"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"the messages and tools must be JSON: {error}") from None
+    worker, line = _take_worker(), b""
+    assert worker.stdin is not None
+    assert worker.stdout is not None
+    with contextlib.suppress(BrokenPipeError):
+        worker.stdin.write(job)
+        worker.stdin.flush()
+        line = worker.stdout.readline()
+    if line.endswith(b"\n") and len(_idle) < _MAX_IDLE:
+        _idle.append(worker)
+    else:
+        worker.communicate()
+    if not line.endswith(b"\n"):
+        if worker.returncode != -signal.SIGPROF:
+            raise RuntimeError(f"the chat template's process ended with status {worker.returncode}")
+        if len(job) - len(json.dumps(template)) < _SMALL_BYTES:
+            _banned[hash(template)] = time.monotonic() + _BAN_SECONDS
+        raise InvalidArgumentError(_OVERRAN)
+    text, fault = json.loads(line)
+    if fault is not None:
+        raise InvalidArgumentError(f"the chat template rejects the messages: {fault}")
+    return text
+
+
+def _take_worker() -> subprocess.Popen[bytes]:
+    with contextlib.suppress(IndexError):
+        while (worker := _idle.pop()).poll() is not None:
+            worker.communicate()
+        return worker
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        env=os.environ
+        | {
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "TRANSFORMERS_VERBOSITY": "error",
+        },
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )
+
+
+def _work() -> None:
+    """Until its input closes, as it does when the parent ends."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    replies, sys.stdout = sys.stdout, sys.stderr
+    sys.modules["torch"] = None  # type: ignore[assignment]  # or transformers would import it
+    import psutil
+    from transformers.tokenization_utils_base import PreTrainedTokenizerBase
+
+    bare = PreTrainedTokenizerBase()
+    limit = psutil.Process().memory_info().vms + _MEMORY_BYTES
+    with contextlib.suppress(ValueError):  # there is a lower limit already
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    for line in sys.stdin.buffer:
+        template, messages, tools, tokens = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        try:
+            options = {"add_generation_prompt": True, "tokenize": False, **tokens}
+            text = bare.apply_chat_template(messages, tools, chat_template=template, **options)
+            if len(text) > _MAX_CHARACTERS:
+                raise ValueError(f"it wrote more than {_MAX_CHARACTERS} characters")
+            reply: list[Any] = [text, None]
+        except Exception as error:  # a template may raise anything
+            reply = [None, str(error)[:1000] or type(error).__name__]
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    _work()

@@ -1,0 +1,106 @@
+"""Requests and responses as the clients of Triton's vLLM backend know them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from loraplex.engine import Chunk, Output, Request
+from loraplex.errors import InvalidArgumentError, shown
+from loraplex.parsing import parse_object
+from loraplex.serving.contract import VLLM_OUTPUTS
+from loraplex.serving.inputs import read_request
+from loraplex.serving.outputs import to_arrays
+
+_MAX_TOKENS = 16
+# vLLM's sampling keys that Loraplex lacks, with the values at which they do nothing.
+_NEUTRAL = {
+    "best_of": "1",
+    "detokenize": "true",
+    "early_stopping": "false",
+    "include_stop_str_in_output": "false",
+    "length_penalty": "1",
+    "skip_special_tokens": "true",
+    "spaces_between_special_tokens": "true",
+    "use_beam_search": "false",
+}
+_GUIDES = {"json": "json_schema", "regex": "regex", "choice": "choice"}
+
+
+class VllmCall:
+    """One request, and what its responses remember."""
+
+    def __init__(
+        self, tensors: Mapping[str, np.ndarray], parameters: str, image_placeholder: str | None
+    ) -> None:
+        flags = {name: tensor for name, tensor in tensors.items() if name.startswith("return_")}
+        self._wanted = {name.removeprefix("return_") for name in flags if flags[name].item()}
+        request = read_request({name: tensor[None] for name, tensor in tensors.items()}, parameters)
+        assert isinstance(request, Request)  # the config has no `control`
+        sampling = _read_sampling(request.sampling)
+        self._lists_logprobs = sampling.get("logprobs") is not None
+        if "cumulative_logprob" in self._wanted and not self._lists_logprobs:
+            sampling["logprobs"] = 0
+        echo = request.echo if "exclude_input_in_output" in tensors else not request.stream
+        self._echo = request.text or "" if echo else ""
+        self.request = replace(request, sampling=sampling, echo=False)
+        if "image" in tensors and len(tensors["image"]):
+            chunks = _interleave(request.text or "", tensors["image"].tolist(), image_placeholder)
+            self.request = replace(self.request, text=None, chunks=chunks)
+        self._sums: dict[int, float] = {}
+        self._reasons: dict[int, str | None] = {}
+
+    def arrays(self, outputs: Sequence[Output], requested: frozenset[str]) -> dict[str, np.ndarray]:
+        """Every tensor has an element for each sample, whether or not that has news."""
+        count, news = int(float(self.request.sampling.get("n") or 1)), {o.index: o for o in outputs}
+        samples = [news.get(i) or Output(i, 0, "", logprobs=[]) for i in range(count)]
+        texts = [self._echo * (s.index in news.keys() - self._sums) + s.text for s in samples]
+        for index, output in news.items():
+            self._sums[index] = self._sums.get(index, 0) + sum(output.token_logprobs or ())
+            self._reasons[index] = output.finish_reason
+        values: dict[str, list[Any]] = {
+            "text_output": texts,
+            "finish_reason": [str(self._reasons.get(i)) for i in range(count)],
+            "cumulative_logprob": [self._sums.get(i, 0) for i in range(count)],
+            "logprobs": [json.dumps(s.logprobs if self._lists_logprobs else None) for s in samples],
+            "num_input_tokens": [outputs[0].num_input_tokens],
+            "num_output_tokens": [len(sample.token_ids) for sample in samples],
+        }
+        arrays = to_arrays(values, requested & {"text_output", *self._wanted}, VLLM_OUTPUTS)
+        return {name: array[0] for name, array in arrays.items()}
+
+
+def _read_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
+    sampling = {"max_tokens": _MAX_TOKENS} | {
+        key: value
+        for key, value in given.items()
+        if key not in _NEUTRAL
+        or str(value).lower().removesuffix(".0") not in (_NEUTRAL[key], "none")
+    }
+    for name in ("guided_decoding", "structured_outputs"):
+        guide: Any = sampling.pop(name, None) or {}
+        guide = guide if isinstance(guide, dict) else parse_object(str(guide), name)
+        for key, value in guide.items():
+            if key in _GUIDES:
+                sampling[_GUIDES[key]] = value
+            elif key == "json_object" and value:
+                sampling["json_schema"] = {"type": "object"}
+            elif value and key != "backend":
+                raise InvalidArgumentError(f"{name}'s {shown(key)} is not implemented")
+    return sampling
+
+
+def _interleave(text: str, images: list[bytes], placeholder: str | None) -> list[Chunk]:
+    if placeholder is None:
+        raise InvalidArgumentError("this model takes no images")
+    first, *rest = text.split(placeholder)
+    if len(rest) != len(images):
+        raise InvalidArgumentError(
+            f"text_input has {len(rest)} of {placeholder}, and image has {len(images)} elements"
+        )
+    chunks = [Chunk(first)]
+    for image, after in zip(images, rest, strict=True):
+        chunks += [Chunk(image, "image/*;base64"), Chunk(after)]
+    return chunks

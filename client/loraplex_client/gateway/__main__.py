@@ -1,0 +1,3 @@
+from loraplex_client.gateway.command import main
+
+raise SystemExit(main())

@@ -1,0 +1,181 @@
+"""The gateway's routes."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException as RouteError
+from starlette.requests import ClientDisconnect
+
+from loraplex_client import inputs
+from loraplex_client.errors import InvalidArgumentError, LoraplexError, UnavailableError
+from loraplex_client.gateway import completions, fields, metrics, uploads
+from loraplex_client.gateway.access import Caller, Keys
+from loraplex_client.gateway.command import GatewayOptions, bracketed
+from loraplex_client.gateway.upstream import Target, Upstream
+from loraplex_client.gateway.wire import Answer, bounded, error_response, json_response, read_json
+
+
+class Gateway:
+    def __init__(self, options: GatewayOptions) -> None:
+        self._options = options
+        self._keys, self._upstream = Keys(options), Upstream(options.url)
+        host = urlsplit(f"//{inputs.split_url(options.url)[1]}").hostname or ""
+        url = options.metrics_url or f"http://{bracketed(host)}:8002"
+        self._metrics_url = url.rstrip("/").removesuffix("/metrics") + "/metrics"
+        self._http = httpx.AsyncClient(trust_env=not inputs.is_loopback(url))
+        self._started = int(time.time())
+
+    @asynccontextmanager
+    async def lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        async with self._http:
+            yield
+        await self._upstream.close()
+
+    async def health(self) -> Response:
+        await self._upstream.models(fresh=True)
+        return json_response({"status": "ok"})
+
+    async def metrics(self, request: Request) -> Response:
+        try:
+            text = (await self._http.get(self._metrics_url)).raise_for_status().text
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise UnavailableError(f"no metrics from Triton: {error}. See --metrics-url") from None
+        caller = self._keys.identify(request.headers.get("authorization", ""))
+        page = metrics.relay(text, with_names=caller is not None and caller.patterns is None)
+        return Response(page, media_type="text/plain; version=0.0.4")
+
+    async def models(self, request: Request) -> Response:
+        caller, cards = self._identify(request), []
+        for model, facts in (await self._upstream.models(fresh=True)).items():
+            cards.append(self._card(model, facts, None))
+            listing = await self._upstream.ask(Target(model, None, caller), "adapters")
+            names = (entry["name"] for entry in listing["adapters"] if "error" not in entry)
+            cards += [self._card(self._upstream.public_name(model, x), facts, model) for x in names]
+        return json_response({"object": "list", "data": cards})
+
+    async def model(self, request: Request, name: str) -> Response:
+        target = await self._upstream.find(name, self._identify(request))
+        await self._upstream.ask(target._replace(adapter=target.adapter or ""), "adapters")
+        facts = (await self._upstream.models())[target.model]
+        return json_response(self._card(name, facts, target.model if target.adapter else None))
+
+    async def complete(self, request: Request) -> Response:
+        caller = self._identify(request)
+        asked = fields.read_completion(fields.Body(await read_json(request)))
+        return Answer(
+            completions.answer(self._upstream, caller, asked, chat=False), stream=asked.stream
+        )
+
+    async def chat(self, request: Request) -> Response:
+        caller = self._identify(request)
+        asked = fields.read_chat(fields.Body(await read_json(request)))
+        return Answer(
+            completions.answer(self._upstream, caller, asked, chat=True), stream=asked.stream
+        )
+
+    async def tokenize(self, request: Request) -> Response:
+        caller, body = self._identify(request), fields.Body(await read_json(request))
+        name, text = body.take("model", str), body.take("prompt", str)
+        messages, tools = fields.read_messages(body, required=False), fields.read_tools(body)
+        body.finish()
+        if (text is None) == (messages is None):
+            raise fields.FieldError("prompt", "or messages is required, and not both")
+        target = await self._upstream.find(name, caller)
+        found = await self._upstream.ask(
+            target, "tokenize", text=text, messages=messages, tools=tools or None
+        )
+        context = (await self._upstream.models())[target.model]["context_length"]
+        return json_response(
+            {"tokens": found["token_ids"], "count": found["count"], "max_model_len": context}
+        )
+
+    async def detokenize(self, request: Request) -> Response:
+        caller, body = self._identify(request), fields.Body(await read_json(request))
+        name, tokens = body.take("model", str), body.take("tokens", list, required=True)
+        body.finish()
+        target = await self._upstream.find(name, caller)
+        return json_response(
+            {"prompt": (await self._upstream.ask(target, "detokenize", token_ids=tokens))["text"]}
+        )
+
+    async def push(self, request: Request, name: str) -> Response:
+        target, root = await self._place(request, name)
+        archive = bounded(request, self._options.max_upload)
+        verdict = await uploads.push(
+            root,
+            target.adapter or "",
+            archive,
+            lambda upload: self._upstream.ask(target, "check", upload=upload),
+        )
+        return json_response(verdict | {"name": name})
+
+    async def remove(self, request: Request, name: str) -> Response:
+        target, root = await self._place(request, name)
+        await uploads.remove(root, target.adapter or "")
+        return json_response({"name": name, "deleted": True})
+
+    def _identify(self, request: Request) -> Caller:
+        if caller := self._keys.identify(request.headers.get("authorization", "")):
+            return caller
+        raise HTTPException(401, "send a valid API key, as Authorization: Bearer KEY")
+
+    async def _place(self, request: Request, name: str) -> tuple[Target, Path]:
+        if not (caller := self._identify(request)).is_admin:
+            raise HTTPException(403, "this route needs the admin key")
+        await self._upstream.models()
+        target = self._upstream.split(name, caller)
+        if target is None or not target.adapter:
+            raise InvalidArgumentError(
+                f"{name!r} is no name for an adapter. With several models, give MODEL/NAME"
+            )
+        if target.model not in self._options.adapter_folders:
+            raise InvalidArgumentError(f"the model {target.model} has no folder: set --adapters")
+        return target, Path(self._options.adapter_folders[target.model])
+
+    def _card(self, name: str, facts: dict[str, Any], parent: str | None) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "loraplex",
+            "parent": parent,
+            "max_model_len": facts["context_length"],
+        }
+
+
+def make_app(options: GatewayOptions) -> FastAPI:
+    gateway = Gateway(options)
+    app = FastAPI(lifespan=gateway.lifespan, openapi_url=None)
+    app.get("/health")(gateway.health)
+    app.get("/metrics")(gateway.metrics)
+    app.get("/v1/models")(gateway.models)
+    app.get("/v1/models/{name:path}")(gateway.model)
+    app.post("/v1/completions")(gateway.complete)
+    app.post("/v1/chat/completions")(gateway.chat)
+    app.post("/tokenize")(gateway.tokenize)
+    app.post("/detokenize")(gateway.detokenize)
+    if options.admin_key:
+        app.put("/admin/adapters/{name:path}")(gateway.push)
+        app.delete("/admin/adapters/{name:path}")(gateway.remove)
+
+    async def refuse(_: Request, error: Exception) -> Response:
+        return Response(None, 499) if isinstance(error, ClientDisconnect) else error_response(error)
+
+    for kind in (LoraplexError, RouteError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, refuse)
+    if origins := [x.strip().rstrip("/") for x in options.allowed_origins.split(",") if x.strip()]:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["retry-after"],
+        )
+    return app

@@ -1,0 +1,111 @@
+"""The gateway's flags, and running it."""
+
+import argparse
+import os
+import socket
+import sys
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from loraplex_client.errors import InvalidArgumentError, LoraplexError
+from loraplex_client.inputs import DEFAULT_URL, is_loopback, split_url
+
+# Unlike a flag, a variable does not show in the list of processes.
+KEY_VARIABLES = {"api_key": "LORAPLEX_API_KEY", "admin_key": "LORAPLEX_ADMIN_KEY"}
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    url: str = DEFAULT_URL
+    host: str = "127.0.0.1"
+    openai_port: int = 9000
+    metrics_url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    keys: str | None = None
+    allowed_origins: str = ""
+    # Only `serve` gives these, since it shares a file system with the engines.
+    admin_key: str | None = field(default=None, repr=False)
+    adapter_folders: dict[str, str] = field(default_factory=dict)  # by model
+    max_upload: int = 2**31
+
+
+def add_access_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--openai-port", type=int, metavar="N", help="(default: 9000)")
+    parser.add_argument(
+        "--api-key", metavar="KEY", help="callers must send it (default: $LORAPLEX_API_KEY)"
+    )
+    parser.add_argument(
+        "--keys", metavar="FILE", help="more keys, each with the adapter names that it may use"
+    )
+    parser.add_argument(
+        "--allowed-origins", metavar="LIST", help="web origins that may call it, with commas, or *"
+    )
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", help=f"Triton's gRPC port (default: {DEFAULT_URL})")
+    parser.add_argument("--metrics-url", help="Triton's metrics (default: port 8002 of that host)")
+    parser.add_argument("--host", help=f"(default: {GatewayOptions.host})")
+    add_access_flags(parser)
+
+
+def from_flags(args: argparse.Namespace) -> None:
+    given: dict[str, Any] = {"api_key": os.environ.get(KEY_VARIABLES["api_key"])}
+    values = ((option.name, getattr(args, option.name, None)) for option in fields(GatewayOptions))
+    options = GatewayOptions(**given | {name: x for name, x in values if x is not None})
+    if not (options.api_key or options.keys or is_loopback(bracketed(options.host))):
+        print(
+            f"warning: anyone who reaches {options.host} may call. Set --api-key", file=sys.stderr
+        )
+    run(options)
+
+
+def run(options: GatewayOptions, *, quiet: bool = False) -> None:
+    """Returns after SIGINT or SIGTERM, once the open requests have ended."""
+    if split_url(options.url)[0]:
+        raise InvalidArgumentError(f"--url must be Triton's gRPC port, as in {DEFAULT_URL}")
+    try:
+        import uvicorn
+
+        from loraplex_client.gateway.app import make_app
+    except ImportError as error:
+        raise LoraplexError(f"{error}: install loraplex-client[gateway]") from None
+    app = make_app(options)
+    with listen(options.host, options.openai_port, "--openai-port") as listener:
+        if not quiet:
+            print(f"Ready on http://{bracketed(options.host)}:{options.openai_port}/v1", flush=True)
+        # Longer than a proxy keeps an idle connection, or it would send into a closing one.
+        config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_keep_alive=75)
+        uvicorn.Server(config).run([listener])
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise InvalidArgumentError(
+            f"cannot listen on {host} port {port}: {error}. Choose another {flag}"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
+    return listener
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description="Serve OpenAI's API in front of a Loraplex server."
+    )
+    add_flags(parser)
+    try:
+        from_flags(parser.parse_args())
+    except LoraplexError as error:
+        print(f"{Path(parser.prog).name}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

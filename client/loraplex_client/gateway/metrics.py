@@ -1,0 +1,60 @@
+"""Triton's metrics as the gateway passes them on, with totals for an inference router."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import generate_latest
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+_LISTS = ("running_lora_adapters", "waiting_lora_adapters")
+
+
+def read_samples(text: str) -> list[Sample]:
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+class _Page:
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def relay(text: str, *, with_names: bool) -> bytes:
+    """Without names, no series says which adapters there are."""
+    families = list(text_string_to_metric_families(text))
+    for family in families if not with_names else ():
+        family.samples = [
+            s for s in family.samples if s.labels.keys().isdisjoint({"adapter", *_LISTS})
+        ]
+    totals = _totals([sample for family in families for sample in family.samples])
+    return generate_latest(_Page([*families, *totals]))
+
+
+def _totals(samples: Sequence[Sample]) -> Iterator[Metric]:
+    """One series each, under the names that llm-d's router reads by default, which are vLLM's."""
+
+    def named(name: str) -> list[Sample]:
+        return [sample for sample in samples if sample.name == f"loraplex_{name}"]
+
+    for state in ("waiting", "running"):
+        total = sum(sample.value for sample in named(f"requests_{state}"))
+        yield GaugeMetricFamily(f"vllm:num_requests_{state}", f"Requests {state}, in all", total)
+    usages = [sample.value for sample in named("kv_cache_usage")] or [0]
+    yield GaugeMetricFamily(
+        "vllm:kv_cache_usage_perc", "The mean, 0 to 1", sum(usages) / len(usages)
+    )
+    if infos := [sample.labels for sample in named("lora_requests_info")]:
+        lists = (
+            sorted({name for x in infos for name in x[key].split(",") if name}) for key in _LISTS
+        )
+        family = GaugeMetricFamily(
+            "vllm:lora_requests_info", "In all", labels=["max_lora", *_LISTS]
+        )
+        family.add_metric(
+            [str(max(int(x["max_lora"]) for x in infos)), *map(",".join, lists)], time.time()
+        )
+        yield family

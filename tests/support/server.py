@@ -1,16 +1,20 @@
 """A real Triton server, started the way a user starts it."""
 
 import contextlib
+import json
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 
+import httpx
 import psutil
 
 from examples.local_server import free_ports
 from loraplex_client import AsyncClient, Client
+from loraplex_client.gateway.metrics import read_samples
 
 LORAPLEX = [sys.executable, "-m", "loraplex"]
 
@@ -65,6 +69,31 @@ class Server:
 
     def async_client(self, scheme="grpc", model="loraplex"):
         return AsyncClient(self.url(scheme), model, timeout=120)
+
+    def openai(self, key="none"):
+        import openai  # which takes a second
+
+        http = openai.DefaultHttpxClient(trust_env=False)
+        return openai.OpenAI(
+            base_url=f"{self.gateway}/v1", api_key=key, max_retries=0, http_client=http
+        )
+
+    def raw_post(self, route, body):
+        """A connection to the gateway that has sent its request, and reads nothing."""
+        data = json.dumps(body)
+        connection = socket.create_connection(("127.0.0.1", self.openai_port))
+        head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection.sendall((head + data).encode())
+        return connection
+
+    def samples(self, url=None):
+        url = url or f"http://127.0.0.1:{self.metrics_port}"
+        return read_samples(httpx.get(f"{url}/metrics", trust_env=False, timeout=60).text)
+
+    def metric(self, name, **labels):
+        """The sum of the series that have those labels."""
+        own = (sample for sample in self.samples() if sample.name == f"loraplex_{name}")
+        return sum(sample.value for sample in own if labels.items() <= sample.labels.items())
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

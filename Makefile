@@ -5,6 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 
 .PHONY: setup demo lint test bench bench-adapters bench-admission bench-memory bench-images
+.PHONY: bench-gateway bench-operations soak fuzz load-tools
 .PHONY: bench-reuse bench-latency bench-scaling bench-perplexity perf-analyzer install-check gpu-check
 
 setup: .venv/installed
@@ -30,6 +31,21 @@ test: lint
 
 bench: setup
 	$(BIN)/python -m benchmarks.standard $(ARGS)
+
+bench-gateway: setup
+	$(BIN)/python -m benchmarks.gateway
+
+bench-operations: setup
+	$(BIN)/python -m benchmarks.operations
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak
+
+fuzz: setup
+	LORAPLEX_FUZZ_EXAMPLES=10000 $(BIN)/pytest -n auto tests/parsers
+
+load-tools: setup
+	$(BIN)/python -m benchmarks.load_tools
 
 bench-latency: setup
 	$(BIN)/python -m benchmarks.latency

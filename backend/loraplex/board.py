@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 _PREFIX = "loraplex-board-"
-_DUE, _LOAD, _ORDER, _SIZE = 0, 1, 2, 24
+_DUE, _OPEN, _WORK, _ORDER, _SIZE = 0, 1, 2, 3, 32
 
 
 class Order(enum.IntEnum):
@@ -45,14 +45,18 @@ class Card:
         path.write_bytes(bytes(_SIZE))
         return cls(path)
 
-    @property
-    def load(self) -> int:
-        """Its open requests."""
-        return self._values[_LOAD]
+    def count(self, requests: int, work: int) -> None:
+        self._values[_OPEN] += requests
+        self._values[_WORK] += work
 
-    @load.setter
-    def load(self, count: int) -> None:
-        self._values[_LOAD] = count
+    @property
+    def num_open(self) -> int:
+        return self._values[_OPEN]
+
+    @property
+    def work(self) -> int:
+        """The tokens that its open requests have asked for."""
+        return self._values[_WORK]
 
     @property
     def order(self) -> Order:

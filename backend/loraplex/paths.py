@@ -8,9 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from loraplex.errors import InvalidArgumentError, shown
+
 
 def to_path(text: str) -> Path:
-    return Path(os.fsdecode(text.encode(errors="surrogateescape")))
+    try:
+        return Path(os.fsdecode(text.encode(errors="surrogateescape")))
+    except UnicodeEncodeError:
+        raise InvalidArgumentError(f"the name {shown(text)} is not valid UTF-8") from None
 
 
 def to_text(name: str | Path) -> str:

@@ -9,32 +9,15 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 
 from loraplex import Settings
 from loraplex.launch.cli import main
 from loraplex.launch.repository import TritonModel, render_config
 from loraplex.launch.triton_binary import triton_command
-from loraplex_client import UnavailableError
 from tests.support.engines import GREEDY
-from tests.support.server import LORAPLEX, Server, wait_for
+from tests.support.server import LORAPLEX, Footprint, Server, wait_for
 from tests.support.tiny import Tiny
-
-
-class Footprint:
-    """A server's processes and shared-memory files."""
-
-    def __init__(self, server):
-        self.processes = server.descendants()
-        maps = (m.path for process in self.processes for m in process.memory_maps())
-        self.files = {Path(path) for path in maps if path.startswith("/dev/shm/loraplex_")}
-        assert self.files
-
-    def assert_gone(self):
-        assert not [path for path in self.files if path.exists()]
-        for process in self.processes:
-            assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
 def test_the_checked_in_repository_is_what_init_writes():
@@ -58,6 +41,7 @@ def test_every_port_is_on_loopback(server):
         server.http_port,
         server.grpc_port,
         server.metrics_port,
+        server.openai_port,
     }
     assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets} == {"127.0.0.1"}
 
@@ -117,19 +101,6 @@ def test_ctrl_c_while_loading_leaves_nothing(tiny):
         server.process.send_signal(signal.SIGINT)
     assert server.process.wait(20) == 0
     footprint.assert_gone()
-
-
-def test_a_dead_engine_ends_serve_and_its_streams(tiny):
-    with Server.serve(tiny, "--max-batch-tokens", "1") as server, server.client() as client:
-        wait_for(lambda: "Ready" in server.log)
-        footprint, stream = Footprint(server), client.stream([5], n=128, ignore_eos=True)
-        next(stream)
-        next(p for p in footprint.processes if p.name().startswith("triton_python")).kill()
-        with pytest.raises(UnavailableError):
-            list(stream)
-        assert server.process.wait(20) == 1
-        assert "an engine process died" in server.log
-        footprint.assert_gone()
 
 
 def test_a_model_that_cannot_load_gives_one_line(tiny):

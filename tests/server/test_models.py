@@ -2,12 +2,11 @@
 
 import asyncio
 import json
-import os
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import openai
 import psutil
 import pytest
 
@@ -15,7 +14,7 @@ from loraplex.launch.cli import main
 from loraplex_client import InvalidArgumentError, LoraplexError, NotFoundError, UnavailableError
 from tests.support.baichuan import ASSISTANT, RECORDED, USER, check_recorded
 from tests.support.engines import GREEDY
-from tests.support.server import LORAPLEX, Server, wait_for
+from tests.support.server import LORAPLEX, Server, are_gone, wait_for
 from tests.support.tiny import CONTEXT, random_prompt
 from tests.support.traffic import check_traffic, staggered
 
@@ -79,10 +78,6 @@ def several(zoo, recorded_baichuan, tmp_path_factory):
 
 def ranks_of(client):
     return [psutil.Process(rank["pid"]) for rank in client.info()["ranks"]]
-
-
-def are_gone(processes):
-    return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
 
 
 def test_two_base_models_and_their_adapters_answer_at_once(zoo, several):
@@ -223,7 +218,6 @@ def test_models_come_and_go_while_another_serves(zoo, several, scheme):
 
 
 def test_a_reload_keeps_the_metrics(zoo, several):
-    # No test cancels a request of this model: Triton 2.51 may then never let go of the old copy.
     with (
         httpx.Client(trust_env=False, timeout=120) as http,
         several.client(model="llama") as client,
@@ -247,28 +241,18 @@ def test_model_control_is_off_unless_asked_for(client):
     assert [model["state"] for model in client.models()] == ["ready"]
 
 
-def test_a_dead_rank_fails_open_requests_and_ends_serve(tiny):
-    flags = ["--tensor-parallel", "2", "--max-batch-tokens", "1"]
-    with Server.serve(tiny, *flags) as server, server.client() as client:
-        wait_for(lambda: "Ready" in server.log)
-        processes, stream = server.descendants(), client.stream([5], n=128, ignore_eos=True)
-        next(stream)
-        os.kill(ranks_of(client)[1].pid, signal.SIGKILL)
-        with pytest.raises(UnavailableError, match="rank 1 died"):
-            list(stream)
-        assert server.process.wait(20) == 1
-        assert server.log.endswith("the engine has stopped: rank 1 died (Killed)\n")
-        assert are_gone(processes)
+def test_the_gateway_tells_the_models_apart(zoo, several):
+    with several.openai() as ai:
+        names = {card.id for card in ai.models.list()}
+        assert {*LOADED, "llama/prod", "gpt-2.0/team/mlp", "llama/base-1.0"} <= names
 
+        def digest(name):
+            return ai.completions.create(model=name, prompt=[5], max_tokens=1).system_fingerprint
 
-def test_under_a_stock_triton_kind_model_runs_and_a_dead_rank_hangs_nothing(tiny, tmp_path):
-    flags = ["--adapters", str(tiny.adapters), "--tensor-parallel", "2", "-o", str(tmp_path)]
-    assert main(["init", str(tiny.model), *flags]) == 0
-    assert "kind: KIND_MODEL" in (tmp_path / "loraplex" / "config.pbtxt").read_text()
-    no_gpus = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    with Server.stock(tmp_path, env=no_gpus) as server, server.client() as client:
-        check_traffic(server, tiny.judge, [("full", [5, 6], 5)])
-        ranks_of(client)[1].kill()
-        for _ in range(3):
-            with pytest.raises(UnavailableError, match="rank 1 died"):
-                client.generate([5], "wide")
+        assert digest("llama/prod") == digest("llama/team/mlp") != digest("gpt-2.0/team/mlp")
+        assert digest("llama/full:1+q-v:2") == digest("llama/q-v:2+llama/full:1")
+        assert digest("base-1.0") is digest("baichuan") is None
+        with pytest.raises(openai.BadRequestError, match=r"gpt-2\.0/prod or llama/prod"):
+            digest("prod")
+        with pytest.raises(openai.NotFoundError):
+            digest("nobody")

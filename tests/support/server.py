@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import httpx
 import psutil
@@ -119,3 +120,27 @@ class Server:
             for process in [self.process, *children]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
+
+
+class Footprint:
+    """The processes and shared-memory files of a server's Triton."""
+
+    def __init__(self, server):
+        self.processes = [
+            p for p in server.descendants() if "gateway" not in "".join(p.cmdline()[-1:])
+        ]
+        maps = (m.path for process in self.processes for m in process.memory_maps())
+        self.files = {Path(path) for path in maps if path.startswith("/dev/shm/loraplex_")}
+        assert self.files
+
+    def assert_gone(self):
+        assert not [path for path in self.files if path.exists()]
+        assert are_gone(self.processes)
+
+
+def are_gone(processes):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return not any(map(is_alive, processes))

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import signal
 import subprocess
 import sys
 import threading
@@ -24,7 +23,7 @@ class GatewayProcess:
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,  # the keys must not show among its arguments
             start_new_session=True,
-            preexec_fn=dying_with_parent(signal.SIGKILL),
+            preexec_fn=dying_with_parent(),
         )
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:

@@ -19,10 +19,11 @@ import httpx
 import psutil
 
 from loraplex.board import Board, Order
-from loraplex.launch.children import dying_with_parent
+from loraplex.launch.children import dying_with_parent, start_janitor
 from loraplex.launch.triton_binary import triton_command
 from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
 
+_SHM = Path("/dev/shm")
 _GRACE_SECONDS, _HANG_SECONDS = 3, 20
 # Time for the log to show that a process was unloaded, and for a failed engine's errors to go out.
 _VERDICT_SECONDS = 0.5
@@ -76,8 +77,9 @@ class TritonProcess:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=dying_with_parent(signal.SIGTERM),
+            preexec_fn=dying_with_parent(),
         )
+        self._janitor = start_janitor(self._process.pid, _SHM / self._shm_prefix, scratch)
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
 
@@ -90,7 +92,7 @@ class TritonProcess:
 
     @property
     def num_open(self) -> int:
-        return sum(card.load for card in self._board.cards())
+        return sum(card.num_open for card in self._board.cards())
 
     def watch(self, url: str) -> None:
         """Call it once the server is ready."""
@@ -133,10 +135,12 @@ class TritonProcess:
         # The stubs ignore SIGTERM.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        self._janitor.kill()
+        self._janitor.communicate()
         self._process.wait()
         self._reader.join(2)
         psutil.wait_procs([member for member in members if _is_alive(member)], timeout=3)
-        for path in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
+        for path in _SHM.glob(f"{self._shm_prefix}*"):
             path.unlink(missing_ok=True)
         shutil.rmtree(self._scratch, ignore_errors=True)
 

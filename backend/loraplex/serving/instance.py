@@ -25,7 +25,7 @@ from loraplex.serving.inputs import Control, read_request
 from loraplex.serving.metrics import Metrics
 from loraplex.serving.placement import Placement
 from loraplex.serving.responder import Channel, Responder
-from loraplex.serving.turns import Turns
+from loraplex.serving.turns import Turns, work_of
 from loraplex.serving.vllm_dialect import VllmCall
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Instance:
         self._stopping = threading.Event()
         self._card = Card.create(placement.model, placement.generation)
         self._turns = Turns(self._card, placement.num_instances)
-        self._responder = Responder(self._cancel, lambda count: setattr(self._card, "load", count))
+        self._responder = Responder(self._cancel, self._card)
         self._controls = worker_pool("control", 8)
         built: Future[Engine] = Future()
         self._thread = threading.Thread(
@@ -79,7 +79,8 @@ class Instance:
                     key, channel.arrays = call.request, call.arrays
                 else:
                     key = read_request(tensors, _parameters(triton_request))
-                channel.stream = isinstance(key, Request) and key.stream
+                if isinstance(key, Request):
+                    channel.stream, channel.work = key.stream, work_of(key)
             finally:
                 self._responder.open(key, channel)
             if not self.is_ready:
@@ -131,7 +132,7 @@ class Instance:
         while not self._stopping.wait(_ORDER_SECONDS):
             if self._card.order == Order.ABORT:
                 self._responder.fail_all(self.failure or UnavailableError(_STOPPING))
-            if self._card.order != Order.RETIRE or self._card.load:
+            if self._card.order != Order.RETIRE or self._card.num_open:
                 busy = time.monotonic()
             elif time.monotonic() - busy > _RETIRE_SECONDS:
                 # Triton 2.51 can leak a cancelled request, and then never finalizes this copy.

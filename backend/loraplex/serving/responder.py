@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from loraplex.board import Card
 from loraplex.engine.request import Output, Update
 from loraplex.errors import CancelledError, LoraplexError, UnavailableError
 from loraplex.serving.outputs import output_arrays, to_arrays
@@ -39,6 +40,7 @@ class Channel:
     sender: Any
     requested: frozenset[str]
     stream: bool = False
+    work: int = 0
     arrays: Callable[[Sequence[Output], frozenset[str]], dict[str, np.ndarray]] = output_arrays
     unsent: dict[int, Output] = field(default_factory=dict)  # by sample
     opened: float = field(default_factory=time.monotonic)
@@ -61,10 +63,9 @@ _Message = _Open | _Reply | list[Update] | LoraplexError | None
 class Responder:
     """Its methods only queue a message, and may be called from any thread."""
 
-    def __init__(self, on_cancel: Callable[[Any], None], on_load: Callable[[int], None]) -> None:
-        """`on_load` gets the number of open requests, from any thread, whenever it changes."""
-        self._on_cancel, self._on_load = on_cancel, on_load
-        self._num_open, self._count_lock = 0, threading.Lock()
+    def __init__(self, on_cancel: Callable[[Any], None], card: Card) -> None:
+        self._on_cancel = on_cancel
+        self._card, self._card_lock = card, threading.Lock()
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._channels: OrderedDict[object, Channel] = OrderedDict()  # least lately polled first
         self._failed: dict[object, LoraplexError] = {}  # not yet sent
@@ -72,7 +73,7 @@ class Responder:
         self._thread.start()
 
     def open(self, key: object, channel: Channel) -> None:
-        self._count(1)
+        self._count(channel, 1)
         self._inbox.put(_Open(key, channel))
 
     def reply(self, key: object, answer: str | LoraplexError) -> None:
@@ -89,10 +90,9 @@ class Responder:
         self._inbox.put(None)
         self._thread.join(5)
 
-    def _count(self, change: int) -> None:
-        with self._count_lock:
-            self._num_open += change
-            self._on_load(self._num_open)
+    def _count(self, channel: Channel, change: int) -> None:
+        with self._card_lock:
+            self._card.count(change, change * channel.work)
 
     def _run(self) -> None:
         next_poll = 0.0
@@ -176,7 +176,7 @@ class Responder:
                 failure = _response(LoraplexError(f"could not send the response: {error}"), channel)
                 channel.sender.send(failure, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         if key not in self._channels:
-            self._count(-1)
+            self._count(channel, -1)
 
 
 def _response(body: _Body, channel: Channel) -> Any:

@@ -1,10 +1,22 @@
 """Sends work to the instance that has the least of it."""
 
 import time
+from contextlib import suppress
 
 from loraplex.board import Board, Card, Order
+from loraplex.engine import Request
+from loraplex.models.sampling_params import DEFAULT_MAX_TOKENS
 
 _POLL_SECONDS, _LOOK_SECONDS = 0.002, 1.0
+_DEFAULTS = {"n": 1, "max_tokens": DEFAULT_MAX_TOKENS}
+
+
+def work_of(request: Request) -> int:
+    """A guess, from keys that are not checked yet. Few answers run to a very high limit."""
+    with suppress(TypeError, ValueError, OverflowError):
+        n, tokens = (int(request.sampling.get(key) or x) for key, x in _DEFAULTS.items())
+        return max(1, min(n, 128)) * max(1, min(tokens, 1024))
+    return 1
 
 
 class Turns:
@@ -32,6 +44,6 @@ class Turns:
             # Older ones are left over from an earlier load, and get no work.
             self._siblings, self._looked = kin[-self._count :], time.monotonic()
         return any(
-            card.load < own.load and card.has_begun and not card.is_overdue and not card.order
+            card.work < own.work and card.has_begun and not card.is_overdue and not card.order
             for card in self._siblings
         )

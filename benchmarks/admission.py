@@ -20,7 +20,7 @@ CHOICES = (
     "--accumulate-requests 4",
     "--steps-between-polls 8",
     "--steps-between-polls 32",
-    "--prefill-share 0.05",
+    "--prefill-share 1",
     "--max-running 4",
     "--queue-delay-ms 500",
 )

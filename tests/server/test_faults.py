@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -95,6 +96,7 @@ def test_a_dead_or_hung_gateway_comes_back_and_harms_no_other_stream(tiny):
             (signal.SIGSTOP, "gateway is hung"),
         ]:
             check_service(server, tiny)
+            time.sleep(1)  # for `serve` to see it up, or it would wait as for a slow start
             gateway = gateway_of(server)
             gateway.send_signal(number)
             wait_for(lambda words=words: words in server.log, 120)

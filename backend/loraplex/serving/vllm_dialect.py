@@ -1,7 +1,7 @@
 """Requests and responses as the clients of Triton's vLLM backend know them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,19 @@ from loraplex.serving.contract import VLLM_OUTPUTS
 from loraplex.serving.inputs import read_request
 from loraplex.serving.outputs import to_arrays
 
-_MAX_TOKENS = 16
+# That backend uses vLLM's own defaults, whatever generation_config.json says.
+_DEFAULTS = {
+    "max_tokens": 16,
+    "temperature": 1,
+    "top_p": 1,
+    "top_k": 0,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "stop": (),
+}
 # vLLM's sampling keys that Loraplex lacks, with the values at which they do nothing.
 _NEUTRAL = {
-    "best_of": "1",
+    "bad_words": "[]",
     "detokenize": "true",
     "early_stopping": "false",
     "include_stop_str_in_output": "false",
@@ -27,6 +36,8 @@ _NEUTRAL = {
     "use_beam_search": "false",
 }
 _GUIDES = {"json": "json_schema", "regex": "regex", "choice": "choice"}
+# They choose among vLLM's grammar libraries.
+_GUIDE_BACKEND = ("backend", "backend_was_auto", "disable_fallback")
 
 
 class VllmCall:
@@ -37,6 +48,8 @@ class VllmCall:
     ) -> None:
         flags = {name: tensor for name, tensor in tensors.items() if name.startswith("return_")}
         self._wanted = {name.removeprefix("return_") for name in flags if flags[name].item()}
+        if "sampling_parameters" in tensors:
+            parameters = ""  # that backend then ignores them, and its clients send both
         request = read_request({name: tensor[None] for name, tensor in tensors.items()}, parameters)
         assert isinstance(request, Request)  # the config has no `control`
         sampling = _read_sampling(request.sampling)
@@ -44,7 +57,7 @@ class VllmCall:
         if "cumulative_logprob" in self._wanted and not self._lists_logprobs:
             sampling["logprobs"] = 0
         echo = request.echo if "exclude_input_in_output" in tensors else not request.stream
-        self._echo = request.text or "" if echo else ""
+        self._echo = (request.text or "") if echo else ""
         self.request = replace(request, sampling=sampling, echo=False)
         if "image" in tensors and len(tensors["image"]):
             chunks = _interleave(request.text or "", tensors["image"].tolist(), image_placeholder)
@@ -73,23 +86,39 @@ class VllmCall:
 
 
 def _read_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
-    sampling = {"max_tokens": _MAX_TOKENS} | {
-        key: value
-        for key, value in given.items()
-        if key not in _NEUTRAL
-        or str(value).lower().removesuffix(".0") not in (_NEUTRAL[key], "none")
-    }
+    sampling: dict[str, Any] = _DEFAULTS | {k: v for k, v in given.items() if v is not None}
+    if given.get("max_tokens", 0) is None:  # to vLLM, no limit
+        sampling |= {"max_tokens": None, "fill_context": True}
+    if isinstance(sampling.get("logprobs"), bool):  # as Triton's OpenAI frontend has sent it
+        sampling["logprobs"] = int(sampling["logprobs"])
+    for key, neutral in (_NEUTRAL | {"best_of": _spelled(sampling.get("n", 1))}).items():
+        if _spelled(value := sampling.pop(key, neutral)) != neutral:
+            raise InvalidArgumentError(
+                f"{key} is implemented only as {neutral:.20}, not {shown(value)}"
+            )
     for name in ("guided_decoding", "structured_outputs"):
-        guide: Any = sampling.pop(name, None) or {}
-        guide = guide if isinstance(guide, dict) else parse_object(str(guide), name)
-        for key, value in guide.items():
-            if key in _GUIDES:
-                sampling[_GUIDES[key]] = value
-            elif key == "json_object" and value:
-                sampling["json_schema"] = {"type": "object"}
-            elif value and key != "backend":
-                raise InvalidArgumentError(f"{name}'s {shown(key)} is not implemented")
+        for key, value in _read_guide(name, sampling.pop(name, None) or {}):
+            if key in sampling:
+                raise InvalidArgumentError(f"{key} is given twice")
+            sampling[key] = value
     return sampling
+
+
+def _spelled(value: object) -> str:
+    """Alike for 1, 1.0 and "1", since clients often quote their numbers."""
+    return str(value).lower().removesuffix(".0")
+
+
+def _read_guide(name: str, guide: object) -> Iterator[tuple[str, Any]]:
+    """Clients send all the fields of vLLM's dataclass, most of them null or false."""
+    fields = guide if isinstance(guide, dict) else parse_object(str(guide), name)
+    for key, value in fields.items():
+        if key in _GUIDES and value is not None:
+            yield _GUIDES[key], value
+        elif key == "json_object" and value:
+            yield "json_schema", {"type": "object"}
+        elif value and key.removeprefix("_") not in _GUIDE_BACKEND:
+            raise InvalidArgumentError(f"{shown(key)} in {name} is not implemented")
 
 
 def _interleave(text: str, images: list[bytes], placeholder: str | None) -> list[Chunk]:

@@ -1,7 +1,8 @@
 ARG TRITON_TAG=26.07-py3
 FROM nvcr.io/nvidia/tritonserver:${TRITON_TAG}
 
-RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv && rm -rf /var/lib/apt/lists/*
+# The GPU kernels' launchers are compiled on first use, with gcc and Python's headers.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc python3-dev python3-venv && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/loraplex
 COPY pyproject.toml constraints.txt README.md ./
@@ -13,5 +14,6 @@ ENV PATH=/opt/loraplex/venv/bin:$PATH
 
 COPY model_repository model_repository
 COPY examples/adapters examples/adapters
-EXPOSE 8000 8001 8002
+# 9000 is the gateway of `loraplex serve`, which the manifests in deploy/ run in place of CMD.
+EXPOSE 8000 8001 8002 9000
 CMD ["loraplex", "tritonserver", "--model-repository=model_repository"]

@@ -15,6 +15,10 @@ setup: .venv/installed
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+.venv/deploy-tools: tests/deploy/fetch_tools.sh .venv/installed
+	$<
+	touch $@
+
 demo: setup
 	$(BIN)/python -m examples.demo
 
@@ -25,7 +29,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 # Threads that spin while they wait would starve the other test process.
-test: lint
+test: lint .venv/deploy-tools
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 bench: setup

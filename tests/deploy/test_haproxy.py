@@ -117,7 +117,7 @@ def test_each_adapter_stays_on_one_replica_and_both_are_used(proxy, replicas):
     assert set(first.values()) == BOTH
     for adapter in ADAPTERS:
         for length in range(1, 6):
-            # As OpenAI's client does, this puts `model` after the prompt.
+            # The prompt comes first, so that hashing the body's start would not do.
             body = {"prompt": None} | completion(adapter, prompt=[9] * length)
             response = proxy.http.post("/v1/completions", json=body).raise_for_status()
             assert response.headers[REPLICA] == first[adapter]

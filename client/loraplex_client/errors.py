@@ -44,6 +44,8 @@ def error_from_message(message: str) -> LoraplexError:
     # Triton's own refusals, which never reached the model.
     if "unknown model" in message:
         return NotFoundError(message)
+    if "unexpected inference input" in message:
+        return InvalidArgumentError(f"{message}. This client needs a model with Loraplex's tensors")
     if "not ready" in message or "exiting" in message:
         return UnavailableError(message)
     return LoraplexError(message)

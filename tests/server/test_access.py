@@ -76,6 +76,7 @@ def test_only_a_full_key_sees_names_in_the_metrics(guarded):
     for key in (None, "team-key"):
         page = call(guarded, key, "GET", "/metrics").text
         assert "vllm:num_requests_waiting" in page
+        assert 'loraplex_requests_total{model="loraplex",outcome="ok"' in page
         assert "wide" not in page
         assert "lora_adapters=" not in page
 

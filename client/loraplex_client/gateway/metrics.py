@@ -27,11 +27,21 @@ def relay(text: str, *, with_names: bool) -> bytes:
     """Without names, no series says which adapters there are."""
     families = list(text_string_to_metric_families(text))
     for family in families if not with_names else ():
-        family.samples = [
-            s for s in family.samples if s.labels.keys().isdisjoint({"adapter", *_LISTS})
-        ]
+        family.samples = _nameless(family.samples)
     totals = _totals([sample for family in families for sample in family.samples])
     return generate_latest(_Page([*families, *totals]))
+
+
+def _nameless(samples: Sequence[Sample]) -> list[Sample]:
+    """Summed over the adapters."""
+    sums: dict[object, Sample] = {}
+    for sample in (x for x in samples if x.labels.keys().isdisjoint(_LISTS)):
+        labels = {name: value for name, value in sample.labels.items() if name != "adapter"}
+        before = sums.get(key := (sample.name, *labels.items()))
+        sums[key] = sample._replace(
+            labels=labels, value=sample.value + (before.value if before else 0)
+        )
+    return list(sums.values())
 
 
 def _totals(samples: Sequence[Sample]) -> Iterator[Metric]:

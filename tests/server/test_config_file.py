@@ -124,6 +124,7 @@ def place(kind, count, index, num_gpus, **parameters):
     args = {
         "model_config": json.dumps(config),
         "model_repository": "/absent",
+        "model_name": "m",
         "model_instance_name": f"m_0_{index}",
         "model_instance_kind": kind,
         "model_instance_device_id": "0",

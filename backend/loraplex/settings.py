@@ -1,10 +1,6 @@
 """Every engine setting, once. Each is a flag of `loraplex serve` and a config.pbtxt parameter."""
 
-import contextlib
 import json
-import math
-import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
@@ -12,86 +8,17 @@ from typing import Any
 
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.paths import to_path
-
-_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
-_UNITS |= {unit: 1024**power for power, p in enumerate("kmgt", 1) for unit in (p, p + "ib")}
-
-
-def parse_size(value: Any) -> int:
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", str(value).lower())
-    if not match or match[2] not in _UNITS or float(match[1]) * _UNITS[match[2]] < 1:
-        raise ValueError("a size such as 512MiB or 20GiB")
-    return int(float(match[1]) * _UNITS[match[2]])
-
-
-def format_size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.4g} {unit}"
-        size /= 1024
-    return f"{size:.4g} TiB"
-
-
-def parse_count(value: Any) -> int:
-    if not re.fullmatch(r"\s*0*[1-9][0-9]*\s*", str(value)):
-        raise ValueError("a whole number above 0")
-    return int(value)
-
-
-def _parse_seconds(value: Any) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(str(value)) < math.inf:
-            return float(value)
-    raise ValueError("a number of seconds above 0")
-
-
-def _parse_share(value: Any) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(str(value)) <= 1:
-            return float(value)
-    raise ValueError("a fraction above 0, up to 1")
-
-
-def _parse_path(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike):
-        raise ValueError("a string")
-    return os.fspath(value)
-
-
-def _parse_list(value: Any) -> tuple[str, ...]:
-    """In config.pbtxt, a JSON list or a single value."""
-    try:
-        if isinstance(value, str):
-            value = json.loads(value) if value.lstrip().startswith("[") else [value]
-        if isinstance(value, list | tuple) and all(isinstance(x, str) and x for x in value):
-            return tuple(value)
-    except ValueError:
-        pass
-    raise ValueError("a list of strings")
-
-
-def _parse_aliases(value: Any) -> tuple[str, ...]:
-    aliases = _parse_list(value)
-    if not all(re.fullmatch("[^=]+=.*", alias) for alias in aliases):
-        raise ValueError("NAME=PATH_OR_HUB_ID")
-    return aliases
-
-
-def _parse_weights(value: Any) -> tuple[str, ...]:
-    weights = _parse_list(value)
-    numbers = [re.fullmatch(r".*=([0-9]{1,6}(\.[0-9]{1,6})?)", weight) for weight in weights]
-    if not all(number and float(number[1]) for number in numbers):
-        raise ValueError("PATTERN=WEIGHT, with a weight above 0")
-    return weights
-
-
-def _one_of(*choices: str) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        if str(value) not in choices:
-            raise ValueError(f"one of {', '.join(choices)}")
-        return str(value)
-
-    return parse
+from loraplex.values import (
+    one_of,
+    parse_aliases,
+    parse_count,
+    parse_list,
+    parse_path,
+    parse_seconds,
+    parse_share,
+    parse_size,
+    parse_weights,
+)
 
 
 def _setting(default: Any, parse: Callable[[Any], Any], metavar: str, meaning: str) -> Any:
@@ -102,38 +29,38 @@ def _setting(default: Any, parse: Callable[[Any], Any], metavar: str, meaning: s
 class Settings:
     """What an engine serves, and with how much. Values may be text, such as memory="2GiB"."""
 
-    model: str = _setting(MISSING, _parse_path, "MODEL", "the base model: a hub id or a folder")
+    model: str = _setting(MISSING, parse_path, "MODEL", "the base model: a hub id or a folder")
     adapters: str | None = _setting(
-        None, _parse_path, "DIR", "serve each adapter under this folder by its relative path"
+        None, parse_path, "DIR", "serve each adapter under this folder by its relative path"
     )
     adapter: tuple[str, ...] = _setting(
         (),
-        _parse_aliases,
+        parse_aliases,
         "NAME=TARGET",
         "also serve a folder, a hub id or another name as NAME. An empty TARGET is the base model",
     )
-    pin: tuple[str, ...] = _setting((), _parse_list, "NAME", "load at start, and never evict")
+    pin: tuple[str, ...] = _setting((), parse_list, "NAME", "load at start, and never evict")
     allow_hub: tuple[str, ...] = _setting(
-        (), _parse_list, "PATTERN", "let requests name hub adapters that match, such as 'my-org/*'"
+        (), parse_list, "PATTERN", "let requests name hub adapters that match, such as 'my-org/*'"
     )
     chat_template: str | None = _setting(
-        None, _parse_path, "FILE", "a Jinja chat template, in place of the model's own"
+        None, parse_path, "FILE", "a Jinja chat template, in place of the model's own"
     )
     baichuan_version: str | None = _setting(
-        None, _one_of("1", "2"), "1|2", "2 norms the head's rows (default: by the vocabulary)"
+        None, one_of("1", "2"), "1|2", "2 norms the head's rows (default: by the vocabulary)"
     )
     baichuan_positions: str | None = _setting(
-        None, _one_of("rope", "alibi"), "rope|alibi", "as the 7B or the 13B (default: by the size)"
+        None, one_of("rope", "alibi"), "rope|alibi", "as the 7B or the 13B (default: by the size)"
     )
     dtype: str = _setting(
         "auto",
-        _one_of("auto", "float32", "bfloat16", "float16"),
+        one_of("auto", "float32", "bfloat16", "float16"),
         "TYPE",
         "auto (as stored), float32, bfloat16 or float16. CPU arithmetic is always float32",
     )
     quantize: str | None = _setting(
         None,
-        _one_of("int8"),
+        one_of("int8"),
         "int8",
         "round the base model's matrices to 8 bits, which changes its answers (default: none)",
     )
@@ -179,7 +106,7 @@ class Settings:
     )
     share: float = _setting(
         1.0,
-        _parse_share,
+        parse_share,
         "FRACTION",
         "the part of the machine that memory, host_cache and threads take by default (default: 1)",
     )
@@ -188,7 +115,7 @@ class Settings:
     )
     prefix_cache: str = _setting(
         "on",
-        _one_of("on", "off"),
+        one_of("on", "off"),
         "on|off",
         "reuse the KV of prompts that start alike (default: on)",
     )
@@ -203,7 +130,7 @@ class Settings:
     )
     weight: tuple[str, ...] = _setting(
         (),
-        _parse_weights,
+        parse_weights,
         "PATTERN=WEIGHT",
         "under contention, each adapter that matches gets that many shares of service (default: 1)",
     )
@@ -225,27 +152,27 @@ class Settings:
     )
     prefill_share: float | None = _setting(
         None,
-        _parse_share,
+        parse_share,
         "FRACTION",
         "the part of max_batch_tokens that prompts may take while others decode (default: 1 on a "
         "GPU, and on the CPU what makes the step about three times as long)",
     )
     timeout: float = _setting(
         600.0,
-        _parse_seconds,
+        parse_seconds,
         "SECONDS",
         "the deadline of a request that sets no timeout_s (default: 600)",
     )
     step_timeout: float | None = _setting(
         None,
-        _parse_seconds,
+        parse_seconds,
         "SECONDS",
         "`serve` restarts an engine whose step takes longer (default: 20, or more for a large "
         "model on the CPU)",
     )
     kernels: str = _setting(
         "auto",
-        _one_of("auto", "cpu", "triton", "reference"),
+        one_of("auto", "cpu", "triton", "reference"),
         "NAME",
         "auto (by device), cpu, triton or reference. For finding faults",
     )

@@ -13,7 +13,7 @@ from loraplex.adapters.reader import Adapter, refusal
 from loraplex.adapters.selection import Selection, select
 from loraplex.adapters.store import AdapterStore, Claim
 from loraplex.errors import InvalidArgumentError, LoraplexError, NotFoundError, shown
-from loraplex.settings import format_size
+from loraplex.values import format_size
 
 Report = Callable[[Selection | Exception], None]
 

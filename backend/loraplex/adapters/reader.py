@@ -32,7 +32,7 @@ from loraplex.models.sharding import Shard
 from loraplex.models.tokenizer import TextRules
 from loraplex.models.tower import TowerEdit
 from loraplex.parsing import parse_object
-from loraplex.settings import format_size
+from loraplex.values import format_size
 
 # A loaded tokenizer takes about this many times the size of its files.
 _TOKENIZER_GROWTH = 10

@@ -19,7 +19,7 @@ from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.sampling_params import DEFAULT_MAX_TOKENS, SamplingParams, parse_sampling
 from loraplex.models.tokenizer import TextRules, Tokenizer
 from loraplex.ranks.resources import worker_pool
-from loraplex.settings import format_size
+from loraplex.values import format_size
 
 if TYPE_CHECKING:
     from loraplex.engine.grammar import Grammars, Guide

@@ -10,7 +10,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from loraplex.errors import InvalidArgumentError
-from loraplex.settings import Settings, format_size
+from loraplex.settings import Settings
+from loraplex.values import format_size
 
 # By content, whatever the media type says. Pillow's other formats may run outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")

@@ -11,7 +11,7 @@ from typing import Any
 import loraplex_client
 from loraplex.errors import InvalidArgumentError
 from loraplex.parsing import parse_object
-from loraplex.settings import format_size
+from loraplex.values import format_size
 from loraplex_client import Client
 from loraplex_client.gateway.command import KEY_VARIABLES
 from loraplex_client.uploads import push_adapter, remove_adapter

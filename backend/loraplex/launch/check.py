@@ -22,7 +22,8 @@ from loraplex.models.download import locate_model
 from loraplex.models.families import read_config
 from loraplex.models.sharding import Shard
 from loraplex.models.tokenizer import TextRules
-from loraplex.settings import Settings, format_size
+from loraplex.settings import Settings
+from loraplex.values import format_size
 
 _TOLERANCE = 2e-3
 _PROMPTS = ("The capital of France is", "def add(a, b):", "Tell me a short story about a fox.")

@@ -15,7 +15,7 @@ from loraplex.launch.repository import TritonModel, write_model
 from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.supervisor import Supervisor, catch_signals
 from loraplex.models.download import locate_model
-from loraplex.settings import parse_size
+from loraplex.values import parse_size
 from loraplex_client.gateway.access import Keys
 from loraplex_client.gateway.command import GatewayOptions, listen
 from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from loraplex.errors import InvalidArgumentError, shown
-from loraplex.settings import parse_size
+from loraplex.values import parse_size
 from loraplex_client.gateway.command import KEY_VARIABLES, bracketed
 from loraplex_client.inputs import is_loopback
 

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from loraplex.errors import InvalidArgumentError, UnavailableError
 from loraplex.serving.metric_families import PREFIX
-from loraplex.settings import format_size
+from loraplex.values import format_size
 from loraplex_client.gateway.metrics import read_samples
 from loraplex_client.inputs import is_loopback
 

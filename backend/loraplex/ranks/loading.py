@@ -14,7 +14,8 @@ from loraplex.models.decoder import Decoder
 from loraplex.models.sharding import Group, Shard
 from loraplex.models.weights import load_weights
 from loraplex.ranks import resources
-from loraplex.settings import Settings, format_size
+from loraplex.settings import Settings
+from loraplex.values import format_size
 
 log = logging.getLogger(__name__)
 

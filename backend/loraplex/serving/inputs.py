@@ -10,7 +10,7 @@ from loraplex.engine import Request
 from loraplex.engine.chunks import pair_chunks
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.parsing import parse_json, parse_object
-from loraplex.settings import format_size
+from loraplex.values import format_size
 
 _PROMPTS = ("text_input", "input_ids", "messages", "chunks")
 _MAX_PATTERNS, _MAX_PATTERN_LENGTH = 1024, 512

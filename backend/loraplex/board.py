@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 _PREFIX = "loraplex-board-"
-_DUE, _OPEN, _WORK, _ORDER, _SIZE = 0, 1, 2, 3, 32
+_DUE, _OPEN, _WORK, _ORDER, _FULL, _SIZE = 0, 1, 2, 3, 4, 40
 
 
 class Order(enum.IntEnum):
@@ -25,7 +25,7 @@ class Order(enum.IntEnum):
 
 
 class Card:
-    """One instance's. Each value has one writer."""
+    """One instance's. Each value is written by one process."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -54,9 +54,12 @@ class Card:
         return self._values[_OPEN]
 
     @property
-    def work(self) -> int:
-        """The tokens that its open requests have asked for."""
-        return self._values[_WORK]
+    def load(self) -> tuple[int, int]:
+        """Whether its queue is full, and the tokens that its open requests have asked for."""
+        return self._values[_FULL], self._values[_WORK]
+
+    def note_full(self, is_full: bool) -> None:
+        self._values[_FULL] = is_full
 
     @property
     def order(self) -> Order:

@@ -2,14 +2,19 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from loraplex import InvalidArgumentError, Request
+from loraplex.engine.isolation import compute
 from loraplex.models import sandbox
 from loraplex.models.forward import Forward
+from loraplex.scheduling.pages import AdapterNeed
+from loraplex.scheduling.prefixes import PrefixKeys
 from tests.support.engines import check_staggered, greedy, make_engine, run_staggered, step_until
+from tests.support.scheduling import add, make, spans, step
 from tests.support.tiny import random_prompt
 
 POISON = 7
@@ -46,6 +51,41 @@ def test_an_exception_fails_only_its_request_and_leaves_no_bad_page(tiny, monkey
         for update in good:
             tiny.judge.check(update.request.adapter, update.request.input_ids, update.outputs[0])
         assert engine.info()["preemptions"] == 1
+
+
+def test_a_sequence_that_uploads_ahead_keeps_no_page_of_a_failed_piece():
+    scheduler = make()
+    scheduler.uploads_ahead = True
+    add(scheduler, 1)
+    step(scheduler)
+    writer = add(scheduler, 9, keys=PrefixKeys(4, []))
+    reader = add(scheduler, 9, AdapterNeed("cold", 1), keys=PrefixKeys(4, []))
+    plan = scheduler.schedule()
+    assert (plan.early, reader.num_computed) == ((reader,), 8)
+
+    def run(pieces):
+        if any(piece.sequence is writer for piece in pieces):
+            raise MemoryError
+        return [[] for _ in pieces]
+
+    compute(plan, run, scheduler, SimpleNamespace(require_device=lambda: None))
+    scheduler.remove(writer)
+    assert (reader, 0, 9) in spans(step(scheduler))
+
+
+def test_a_failed_allocation_spoils_no_later_step(tiny, monkeypatch):
+    def empty(*shape, **options):
+        if shape == (128, 12) and not failures:
+            failures.append(shape)
+            raise MemoryError
+        return real(*shape, **options)
+
+    real, failures = torch.empty, []
+    with make_engine(tiny, kernels="cpu", max_batch_tokens=128) as engine:
+        monkeypatch.setattr(torch, "empty", empty)
+        (bad,) = run_staggered(engine, [greedy(random_prompt(100))])
+        assert bad.error
+        check_staggered(engine, tiny.judge, [greedy(random_prompt(100))])
 
 
 def test_a_step_too_large_for_memory_is_run_in_parts(tiny, monkeypatch):

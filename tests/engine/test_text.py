@@ -4,9 +4,11 @@ import random
 
 import pytest
 import tokenizers
+import transformers
 
 from loraplex import InvalidArgumentError, Request
 from loraplex.engine.detokenizer import Detokenizer, StopStrings
+from loraplex.models.tokenizer import Tokenizer
 from tests.support.engines import GREEDY, greedy, step_until
 from tests.support.tiny import BOS, CONTEXT, VOCAB, random_prompt
 
@@ -51,6 +53,16 @@ def test_characters_arrive_whole_and_spaces_survive(tokenizer):
         sent = pieces(tokenizer, encode(prompt), encode(TEXT + "<s> the"))
         assert "".join(sent) == TEXT + " the"
         assert "日" in sent
+
+
+def test_a_tokens_spelling_keeps_its_space_and_its_bytes(tokenizer, tmp_path):
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    ours, data = Tokenizer(tmp_path), b""
+    for token in tokenizer.encode(TEXT, add_special_tokens=False).ids:
+        text = ours.spell(token)
+        data += ours.raw_bytes(token) if "\ufffd" in text else text.encode()
+    assert data == TEXT.encode()
 
 
 def test_any_tokens_decode_as_they_would_at_once(tiny):

@@ -1,11 +1,13 @@
 """Tenants' shares under contention, with no model."""
 
+import threading
 from collections import Counter
 
 import pytest
 
 from loraplex import Request, UnavailableError
 from loraplex.engine.door import Door
+from loraplex.engine.workers import FairWorkers
 from loraplex.scheduling.fairness import Tenant
 from tests.support.scheduling import add, make, spans, step
 
@@ -79,3 +81,50 @@ def test_a_full_queue_sheds_the_newest_of_the_tenant_with_most_for_its_weight():
         with pytest.raises(UnavailableError, match="the queue is full"):
             enter(name)
     assert enter("c")[1] is flood[1]
+
+
+def test_a_request_that_has_begun_its_answer_is_never_shed():
+    door, flood = Door(3, []), [Request(), Request(), Request()]
+    for request in flood:
+        door.enter(request, FLOODER, ())
+    door.spare(flood[2])
+    assert door.enter(Request(), OTHER, ()) is flood[1]
+
+
+def test_sending_one_request_at_a_time_wipes_out_no_debt():
+    scheduler, served = make(pages=1000, max_running=1), Counter()
+    for tenant in [OTHER, Tenant("third"), *[FLOODER] * 200]:
+        add(scheduler, 20, tenant=tenant)
+    for _ in range(600):
+        for piece in step(scheduler).pieces:
+            served[tenant := piece.sequence.tenant] += piece.end - piece.start
+            if len(piece.sequence.token_ids) >= 24:
+                scheduler.remove(piece.sequence)
+                add(scheduler, 20, tenant=tenant)
+    assert served[OTHER] / served[FLOODER] == pytest.approx(1, rel=0.1)
+
+
+def test_service_that_nobody_waited_for_is_no_debt():
+    scheduler = make(pages=10_000, max_running=16)
+    for _ in range(4):
+        add(scheduler, 4, tenant=OTHER)
+    serve(scheduler, 500, length=1000)
+    for _ in range(100):
+        add(scheduler, 4, tenant=FLOODER)
+    serve(scheduler, 12, length=1000)
+    newcomer = add(scheduler, 4, tenant=OTHER)
+    assert (newcomer, 0, 4) in spans(step(scheduler))
+
+
+def test_one_tenants_slow_work_leaves_a_thread_for_another():
+    workers, release, done = FairWorkers("test", 2), threading.Event(), threading.Semaphore(0)
+    for _ in range(5):
+        workers.submit("slow", release.wait)
+    workers.submit("slow", done.release)
+    workers.submit("quick", done.release)
+    try:
+        assert done.acquire(timeout=60)
+    finally:
+        release.set()
+    assert done.acquire(timeout=60)
+    workers.close()

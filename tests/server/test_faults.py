@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from loraplex.errors import LoraplexError, shortage_remedy
-from loraplex.launch import supervisor, triton_binary
+from loraplex.launch import probe, supervisor, triton_binary
 from loraplex.launch.cli import main
 from loraplex_client import UnavailableError
 from tests.support.engines import GREEDY
@@ -32,9 +32,8 @@ def engine_of(client, rank=0):
 
 
 def gateway_of(server):
-    return next(
-        p for p in psutil.Process(server.process.pid).children() if "gateway" in p.cmdline()[-1]
-    )
+    children = psutil.Process(server.process.pid).children()
+    return next(child for child in children if "gateway" in "".join(child.cmdline()[-1:]))
 
 
 def check_service(server, tiny):
@@ -70,6 +69,7 @@ def test_a_dead_or_hung_engine_fails_its_streams_and_comes_back(tiny, flags, fau
     with Server.serve(tiny, *SLOW, "--step-timeout=8", *flags) as server:
         for count, (rank, number, words) in enumerate(faults, 1):
             with server.client() as client, server.openai() as ai:
+                before = len(server.log)
                 footprint, victim = Footprint(server), engine_of(client, rank)
                 direct = client.stream([5], **ENDLESS)
                 next(direct)
@@ -83,14 +83,15 @@ def test_a_dead_or_hung_engine_fails_its_streams_and_comes_back(tiny, flags, fau
                     list(fronted)
                 assert caught.value.code == "unavailable"
             wait_for(lambda count=count: server.log.count("Ready again") == count, 240)
-            assert words in server.log.splitlines()[-2], server.log
+            assert words in server.log[before:], server.log
             footprint.assert_gone()
             check_service(server, tiny)
 
 
 def test_a_dead_or_hung_gateway_comes_back_and_harms_no_other_stream(tiny):
     with Server.serve(tiny, *SLOW) as server, server.client() as client:
-        engine = engine_of(client)
+        engine, stream = engine_of(client), client.stream([5], "q-v", **ENDLESS)
+        pieces = [next(stream)]
         for number, words in [
             (signal.SIGKILL, "gateway exited"),
             (signal.SIGSTOP, "gateway is hung"),
@@ -103,6 +104,23 @@ def test_a_dead_or_hung_gateway_comes_back_and_harms_no_other_stream(tiny):
             assert are_gone([gateway])
         check_service(server, tiny)
         assert engine_of(client) == engine
+        assert sum(len(piece.token_ids) for piece in [*pieces, *stream]) == 128 * 300
+
+
+def test_triton_itself_comes_back_and_a_pause_of_serve_restarts_nothing(tiny):
+    with Server.serve(tiny) as server:
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(probe.HANG_SECONDS + 2)
+        server.process.send_signal(signal.SIGCONT)
+        faults = [(signal.SIGKILL, "Triton exited"), (signal.SIGSTOP, "Triton is hung")]
+        for count, (number, words) in enumerate(faults, 1):
+            with server.client() as client:
+                engine_of(client).parent().send_signal(number)
+            wait_for(lambda count=count: server.log.count("Ready again") == count, 240)
+            assert (words in server.log, server.log.count("Restarting")) == (True, count), (
+                server.log
+            )
+            check_service(server, tiny)
 
 
 def test_serve_gives_up_on_a_model_that_no_longer_loads(tiny, tmp_path):
@@ -127,6 +145,9 @@ def test_a_healthy_spell_starts_the_back_off_over(monkeypatch):
     monkeypatch.setattr(supervisor.time, "monotonic", lambda: now[0])
     assert [patience.wait_after("x") for _ in range(3)] == [0, 1, 2]
     now[0] += 301
+    assert patience.wait_after("a slow load that failed") == 4
+    patience.note_start()
+    now[0] += 301
     assert patience.wait_after("x") == 0
 
 
@@ -143,6 +164,7 @@ def test_sigterm_stops_admission_and_lets_open_requests_finish(tiny):
                 "extra_body": {"ignore_eos": True},
             }
             fronted = pool.submit(ai.completions.create, **asked)
+            wait_for(lambda: client.info()["adapter_loads"])
             direct = client.stream([5], "full", max_tokens=5, **GREEDY)
             first = next(direct)
             server.process.terminate()

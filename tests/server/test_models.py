@@ -41,6 +41,7 @@ aliases = {{ prod = "q-v" }}
 accumulate_requests = 3
 steps_between_polls = 100000
 queue_delay_ms = 1.5
+max_batch_tokens = 8
 
 [models.baichuan]
 model = "{baichuan.model}"

@@ -7,7 +7,7 @@ import json
 import httpx
 import pytest
 
-from loraplex_client import InvalidArgumentError, OverloadedError, UnavailableError
+from loraplex_client import InvalidArgumentError, NotFoundError, OverloadedError, UnavailableError
 from loraplex_client.gateway import wire
 from tests.support.engines import GREEDY
 from tests.support.server import Server, wait_for
@@ -41,6 +41,11 @@ def test_a_full_queue_refuses_the_flooder_and_sheds_it_for_another(narrow, tiny)
         body = {"model": "q-v", "prompt": "open sesame", "stream": True}
         reply = httpx.post(f"{narrow.gateway}/v1/completions", json=body, trust_env=False)
         assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
+
+        with pytest.raises(NotFoundError):
+            client.generate([5], "nobody")
+        assert client.info()["waiting"] == 3
+        wait_for(lambda: narrow.metric("requests_total", outcome="UNAVAILABLE") >= 2)
 
         other = stack.enter_context(
             narrow.raw_post("/v1/completions", {"model": "full", "prompt": "a"})
@@ -105,6 +110,14 @@ def test_work_goes_to_the_instance_that_has_room(tiny):
         assert state(server)[0] >= 1
 
 
+def test_an_instance_with_a_full_queue_gives_way_to_one_with_more_work(tiny):
+    flags = ["--instances=2", "--max-running=1", "--max-queue=1", "--max-batch-tokens=1"]
+    with Server.serve(tiny, *flags, "--memory=16MiB") as server, contextlib.ExitStack() as stack:
+        for n, expected in [(128, (1, 0)), (60, (2, 0)), (1, (2, 1)), (1, (2, 2))]:
+            stack.enter_context(server.raw_post("/v1/completions", ENDLESS | {"n": n}))
+            wait_for(lambda expected=expected: state(server) == expected)
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "words"),
     [
@@ -118,6 +131,8 @@ def test_work_goes_to_the_instance_that_has_room(tiny):
         ),
         ("x", {"stop": ["x" * 2**20] * 5}, "limit is 4 MiB"),
         ("x", {"stop": ["x"] * 257}, "up to 256"),
+        ("x", {"stop_token_ids": [5] * 1025}, "limit is 1024"),
+        ("x", {"logit_bias": dict.fromkeys(range(2**16 + 1), 1)}, "limit is 65536"),
         ("x", {"n": 129}, "1 to 128"),
         ("x", {"logprobs": 101}, "0 to 100"),
         ("x", {"json_schema": {"title": "x" * 2**18}}, "262144"),

@@ -23,6 +23,7 @@ BOS, EOS, END_OF_TURN = 0, 1, 2
 
 TEMPLATE = (
     "<s>{% if tools %}tools: {{ tools | tojson }}\n{% endif %}"
+    "{% if mood is defined %}{{ mood }}! {% endif %}"
     "{% for m in messages %}"
     "{% if m.role == 'nobody' %}{{ raise_exception('no such role') }}{% endif %}"
     "{{ m.role }}: {{ m.content }}<end>{% endfor %}"

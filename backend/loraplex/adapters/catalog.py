@@ -85,10 +85,17 @@ class Catalog:
             raise NotFoundError(f"no adapter {shown(name)}")
         return source
 
-    def names(self) -> list[str]:
-        found = set(_walk(self._root, "", ())) if self._root else set()
+    def names(self, patterns: Patterns = None) -> list[str]:
+        found: set[str] = set()
+        if patterns is None or set("*?[").intersection("".join(patterns)):
+            found.update(_walk(self._root, "", ()) if self._root else ())
+        else:  # plain names need no walk through thousands of folders
+            for name in patterns:
+                with contextlib.suppress(InvalidArgumentError):
+                    found.update([name] * _holds_adapter(self._below_root(name)))
         requested = self.downloaded.copy().keys() - self._aliases.values()
-        return sorted(found | self._aliases.keys() | requested | self.base_names)
+        found |= self._aliases.keys() | requested | self.base_names
+        return sorted(name for name in found if is_visible(name, patterns))
 
     def staged(self, upload: str, name: str) -> Path:
         """The hidden folder in which an upload waits to become that adapter."""

@@ -33,6 +33,10 @@ class Library:
         name = adapter_id or ""
         return "" if name in self._catalog.base_names and is_visible(name, patterns) else name
 
+    def require(self, adapter_id: str, patterns: Patterns) -> None:
+        """Raises unless it names adapters. Reads none of them."""
+        self._catalog.resolve(adapter_id, patterns)
+
     def fetch(
         self, adapter_id: str, claim: Claim, report: Report, patterns: Patterns = None
     ) -> None:
@@ -79,7 +83,7 @@ class Library:
         """Every adapter, or those that an id names. Reads configs only, so digests and faults in
         the weights are known after a first load."""
         if adapter_id is None:
-            names = [name for name in self._catalog.names() if is_visible(name, patterns)]
+            names = self._catalog.names(patterns)
         elif self.canonical(adapter_id, patterns):
             names = [term.name for term in self._catalog.resolve(adapter_id, patterns)]
         else:

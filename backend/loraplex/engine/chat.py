@@ -24,12 +24,14 @@ def chat_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], boo
         )
     if tools is not None and not _is_list_of_objects(tools):
         raise InvalidArgumentError("tools must be a list of objects")
+    if not isinstance(request.chat_template_kwargs, Mapping | None):
+        raise InvalidArgumentError("chat_template_kwargs must be an object")
     images: list[Labelled] = []
     chat = [_read_message(m, f"messages[{i}]", tokenizer, images) for i, m in enumerate(messages)]
     if rules.turn_tokens and not tokenizer.chat_template:
         return [(chunk, "the prompt") for chunk in _turns(rules.turn_tokens, chat, tools)], True
 
-    text = tokenizer.render(chat, tools)
+    text = tokenizer.render(chat, tools, request.chat_template_kwargs)
     if tokenizer.processor is None:
         return [(Chunk(text), "the prompt")], False  # a template writes its own special tokens
     first, *rest = text.split(tokenizer.processor.placeholder)

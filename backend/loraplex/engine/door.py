@@ -21,6 +21,7 @@ class Door:
         self._lock = threading.Lock()
         self._inside: dict[Request, Tenant] = {}  # oldest first
         self._shed: set[Request] = set()  # and not yet ended
+        self._spared: set[Request] = set()
 
     def tenant_of(self, adapter_id: str) -> Tenant:
         """A mix counts for one of its adapters, or each new weighting would get a share."""
@@ -47,15 +48,21 @@ class Door:
                 waiting = {r: owner for r, owner in self._inside.items() if r not in running}
                 counts = Counter(waiting.values())
                 heavy = max(counts, key=lambda owner: counts[owner] / owner.weight)
-                if not may_displace(counts, tenant, heavy):
+                own = (r for r in reversed(waiting) if waiting[r] == heavy)
+                shed = next((r for r in own if r not in self._spared), None)
+                if shed is None or not may_displace(counts, tenant, heavy):
                     raise self.full_error()
-                shed = next(r for r in reversed(waiting) if waiting[r] == heavy)
                 del self._inside[shed]
                 self._shed.add(shed)
             self._inside[request] = tenant
             return shed
 
+    def spare(self, request: Request) -> None:
+        """It has begun its answer, so it is never shed, though it may be preempted and wait."""
+        self._spared.add(request)
+
     def leave(self, request: Request) -> None:
         with self._lock:
             self._inside.pop(request, None)
             self._shed.discard(request)
+            self._spared.discard(request)

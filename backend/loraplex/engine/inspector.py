@@ -6,6 +6,7 @@ from typing import Any
 from loraplex.adapters.catalog import Patterns
 from loraplex.adapters.reader import refusal
 from loraplex.engine.assembly import Assembly
+from loraplex.engine.door import Door
 from loraplex.engine.intake import Intake
 from loraplex.engine.job import Job
 from loraplex.engine.request import Request
@@ -27,13 +28,10 @@ class Inspector:
         scheduler: Scheduler,
         residents: Residents,
         jobs: Mapping[Request, Job],
+        door: Door,
     ) -> None:
-        self._parts, self._scheduler, self._residents, self._jobs = (
-            parts,
-            scheduler,
-            residents,
-            jobs,
-        )
+        self._parts, self._scheduler, self._residents = parts, scheduler, residents
+        self._jobs, self._door = jobs, door
         self.tally = Tally()
         self.tokenize, self.detokenize = intake.tokenize, intake.detokenize
 
@@ -51,6 +49,9 @@ class Inspector:
             names = job.samples[0].prepared.adapter_names if job.samples else ()
             (running if job.request in self._scheduler.running_requests else waiting).append(names)
         return running, waiting
+
+    def is_full(self) -> bool:
+        return self._door.is_full(self._scheduler.running_requests)
 
     def pool_usage(self) -> float:
         return self._scheduler.pages.num_in_use / self._scheduler.pages.num_pages

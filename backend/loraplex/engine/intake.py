@@ -1,12 +1,12 @@
 """Checks a request and makes it ready to run. All of this happens off the engine thread."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from loraplex.adapters.catalog import first_name
 from loraplex.adapters.selection import Selection
 from loraplex.adapters.store import Claim
 from loraplex.engine.assembly import Assembly
@@ -14,11 +14,11 @@ from loraplex.engine.pictures import Marks, Pictures, Spans
 from loraplex.engine.prompts import Prompt, read_prompt
 from loraplex.engine.request import Request
 from loraplex.engine.residents import needs_of
+from loraplex.engine.workers import FairWorkers
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.sampling_params import DEFAULT_MAX_TOKENS, SamplingParams, parse_sampling
 from loraplex.models.tokenizer import TextRules, Tokenizer
-from loraplex.ranks.resources import worker_pool
 from loraplex.values import format_size
 
 if TYPE_CHECKING:
@@ -67,10 +67,10 @@ def read_sampling(request: Request) -> tuple[dict[str, Any], str]:
 class Intake:
     def __init__(self, assembly: Assembly) -> None:
         self._assembly = assembly
-        self._workers = worker_pool("intake", 4)
+        self._workers = FairWorkers("intake", 4)
         # Pictures take seconds, so they have workers of their own, and text never waits for them.
-        self._picture_workers = worker_pool("pictures", min(8, max(2, assembly.threads // 2)))
-        self._grammar_workers = worker_pool("grammar", 2)
+        self._picture_workers = FairWorkers("pictures", min(8, max(2, assembly.threads // 2)), 0)
+        self._grammar_workers = FairWorkers("grammar", 3)
 
     def start(
         self,
@@ -81,6 +81,7 @@ class Intake:
         report: Callable[[Prepared | Exception], None],
     ) -> None:
         """Calls `report` at most once, from another thread. A slow read holds up no worker."""
+        tenant = first_name(name)
 
         def attempt(work: Callable[..., None], *arguments: Any) -> None:
             try:
@@ -104,7 +105,7 @@ class Intake:
             elif pictures.are_cached:
                 finish(selection, pictures)
             else:
-                self._picture_workers.submit(attempt, finish, selection, pictures)
+                self._picture_workers.submit(tenant, attempt, finish, selection, pictures)
 
         def finish(selection: Selection | None, pictures: Pictures) -> None:
             token_ids = self._process(pictures, self._assembly.config.context_length)
@@ -114,17 +115,16 @@ class Intake:
 
         def deliver(prepared: Prepared) -> None:
             if prepared.params.is_guided:
-                self._grammar_workers.submit(attempt, lambda: report(self._guide(prepared)))
+                self._grammar_workers.submit(tenant, attempt, lambda: report(self._guide(prepared)))
             else:
                 report(prepared)
 
         def resume(selection: Selection | Exception | None) -> None:
-            with contextlib.suppress(RuntimeError):  # closed meanwhile
-                self._workers.submit(attempt, prepare, selection)
+            self._workers.submit(tenant, attempt, prepare, selection)
 
         if name:
             self._workers.submit(
-                self._assembly.adapters.fetch, name, claim, resume, request.adapter_patterns
+                tenant, self._assembly.adapters.fetch, name, claim, resume, request.adapter_patterns
             )
         else:
             resume(None)
@@ -152,7 +152,7 @@ class Intake:
         if self._assembly.encoder:
             self._assembly.encoder.close()
         for workers in (self._workers, self._picture_workers, self._grammar_workers):
-            workers.shutdown(wait=False, cancel_futures=True)
+            workers.close()
 
     def _await_adapter(self, request: Request) -> Selection | None:
         """Waits for it to be read, since it may have its own tokenizer."""

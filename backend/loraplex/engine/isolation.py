@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from loraplex.errors import StoppedError
 from loraplex.models.forward import Forward
 from loraplex.models.runner import Result
-from loraplex.scheduling.scheduler import Piece, Scheduler
+from loraplex.scheduling.scheduler import Piece, Plan, Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ Outcome = list[Result] | Exception | None
 
 
 def compute(
-    pieces: Pieces,
+    plan: Plan,
     run: Callable[[Pieces], list[list[Result]]],
     scheduler: Scheduler,
     forward: Forward,
@@ -34,6 +34,7 @@ def compute(
             # Without its traceback, which would hold on to the step's tensors.
             return [error.with_traceback(None)] * len(some)
 
+    pieces = plan.pieces
     outcomes = attempt(pieces)
     if not isinstance(outcomes[0], Exception):
         return outcomes
@@ -46,4 +47,7 @@ def compute(
             alone += attempt([piece]) if len(pieces) > 1 else outcomes
         if not isinstance(alone[-1], list):
             unwritten.update(scheduler.distrust(piece))
+    for sequence in plan.early:  # they have no piece yet, but have taken their cached pages
+        if not unwritten.isdisjoint(sequence.pages):
+            scheduler.preempt(sequence)
     return alone

@@ -69,7 +69,7 @@ class Engine:
         self._next_deadline = math.inf
         # For the server, and no part of the public API.
         self.inspector = Inspector(
-            parts, self._intake, self._scheduler, self._residents, self._jobs
+            parts, self._intake, self._scheduler, self._residents, self._jobs, self._door
         )
         self._tally = self.inspector.tally
         parts.adapters.store.on_drop = lambda digest: self._inbox.put(_Dropped(digest))
@@ -87,7 +87,15 @@ class Engine:
         sampling, name = read_sampling(request)
         name = self._parts.adapters.canonical(name, request.adapter_patterns)
         tenant = self._door.tenant_of(name)
-        if shed := self._door.enter(request, tenant, self._scheduler.running_requests):
+        running = self._scheduler.running_requests
+        try:
+            if name and self._door.is_full(running):  # or a misspelt name could shed a request
+                self._parts.adapters.require(name, request.adapter_patterns)
+            shed = self._door.enter(request, tenant, running)
+        except LoraplexError as error:
+            self._tally.note_refusal(error.code)
+            raise
+        if shed:
             self._inbox.put(_Abort(shed, self._door.full_error()))
         job = Job(request, name, tenant, sampling.get("timeout_s", self._settings.timeout))
         self._inbox.put(job)
@@ -208,7 +216,7 @@ class Engine:
             if selection := self._samples[sequence].prepared.selection:
                 with contextlib.suppress(RuntimeError):  # its own step will try again, and fail
                     self._residents.place_ahead(selection, sequence.adapter_pages)
-        outcomes = compute(plan.pieces, self._compute, self._scheduler, self._parts.forward)
+        outcomes = compute(plan, self._compute, self._scheduler, self._parts.forward)
         for piece, outcome in zip(plan.pieces, outcomes, strict=True):
             if (sample := self._samples.get(piece.sequence)) is None:
                 continue  # another sample of its request failed
@@ -255,7 +263,9 @@ class Engine:
         pages.release(needs)
 
     def _emit(self, job: Job, sample: Sample) -> None:
-        job.first_token = job.first_token or time.monotonic()
+        if job.first_token is None:
+            job.first_token = time.monotonic()
+            self._door.spare(job.request)
         if sample.finished:
             self._retire(sample)
         final = all(sibling.finished for sibling in job.samples)

@@ -80,8 +80,9 @@ def _to_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], bool
         raise InvalidArgumentError("give exactly one of text_input, input_ids, messages and chunks")
     if request.messages is not None:
         return chat_chunks(rules, request)
-    if request.tools is not None:
-        raise InvalidArgumentError("tools go into the chat template, so they need messages")
+    for name in ("tools", "chat_template_kwargs"):
+        if getattr(request, name) is not None:
+            raise InvalidArgumentError(f"{name} go into the chat template, so they need messages")
     if request.input_ids is not None:
         return [(Chunk(request.input_ids, TOKENS), "the prompt")], False
     if request.text is not None:

@@ -9,6 +9,7 @@ from loraplex.errors import LoraplexError
 
 # One token's own entry and its likeliest alternatives, as in Triton's vLLM backend:
 # {token id: {"logprob": ..., "rank": ..., "decoded_token": ...}}
+# A token that holds part of a character also has "bytes".
 Alternatives = dict[int, dict[str, Any]]
 
 
@@ -21,6 +22,7 @@ class Request:
     messages: Sequence[Mapping[str, Any]] | None = None
     chunks: Sequence[Chunk] | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None  # more variables for the template
     adapter: str | None = None  # None or empty for the base model
     sampling: Mapping[str, Any] = field(default_factory=dict)
     stream: bool = False

@@ -146,11 +146,10 @@ class Sample:
         return output
 
     def _describe(self, candidates: list[Candidate]) -> Alternatives:
-        return {
-            token: {
-                "logprob": logprob,
-                "rank": rank,
-                "decoded_token": self._tokenizer.decode([token], special=True),
-            }
-            for token, logprob, rank in candidates
-        }
+        entries: Alternatives = {}
+        for token, logprob, rank in candidates:
+            text = self._tokenizer.spell(token)
+            entries[token] = {"logprob": logprob, "rank": rank, "decoded_token": text}
+            if "\ufffd" in text:
+                entries[token]["bytes"] = list(self._tokenizer.raw_bytes(token))
+        return entries

@@ -28,7 +28,7 @@ class Stepped(NamedTuple):
 
 @dataclass
 class Tally:
-    """Only the engine's thread writes it."""
+    """But for refusals, only the engine's thread writes it."""
 
     drafted_tokens: int = 0
     accepted_tokens: int = 0
@@ -38,6 +38,9 @@ class Tally:
     def note_step(self, seconds: float, num_adapters: int) -> None:
         self.most_adapters_in_a_step = max(self.most_adapters_in_a_step, num_adapters)
         self.events.append(Stepped(seconds, num_adapters))
+
+    def note_refusal(self, code: str) -> None:
+        self.events.append(Ended(None, code, 0, 0, 0, None, None, 0))
 
     def take_events(self) -> list[Ended | Stepped]:
         return [self.events.popleft() for _ in range(len(self.events))]

@@ -4,17 +4,14 @@ import contextlib
 import json
 import subprocess
 import sys
-import threading
-import time
 from dataclasses import asdict
 
-import httpx
-
 from loraplex.launch.children import dying_with_parent
+from loraplex.launch.probe import Probe
 from loraplex_client import LoraplexError
 from loraplex_client.gateway.command import GatewayOptions, run
 
-_HANG_SECONDS, _START_SECONDS = 20, 60
+_START_SECONDS = 60
 
 
 class GatewayProcess:
@@ -28,9 +25,11 @@ class GatewayProcess:
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(json.dumps(asdict(options)).encode())
-        self.has_started = False
-        self._due = time.monotonic() + _START_SECONDS
-        threading.Thread(target=self._probe, args=(url,), daemon=True).start()
+        self._probe = Probe(self._process, url, _START_SECONDS)  # a route that needs no Triton
+
+    @property
+    def has_started(self) -> bool:
+        return self._probe.has_answered
 
     @property
     def is_running(self) -> bool:
@@ -39,7 +38,7 @@ class GatewayProcess:
     def failure(self) -> str | None:
         if not self.is_running:
             return f"the gateway exited with status {self._process.returncode}"
-        return "the gateway is hung" if time.monotonic() > self._due else None
+        return "the gateway is hung" if self._probe.is_hung else None
 
     def drain(self) -> None:
         """It closes its port, and exits once its open requests have ended."""
@@ -48,15 +47,6 @@ class GatewayProcess:
     def stop(self) -> None:
         self._process.kill()
         self._process.wait()
-
-    def _probe(self, url: str) -> None:
-        """Any answer will do, so it asks for a route that needs nothing of Triton."""
-        with httpx.Client(trust_env=False, timeout=2) as http:
-            while self._process.returncode is None:
-                with contextlib.suppress(httpx.TransportError):
-                    http.get(url)
-                    self.has_started, self._due = True, time.monotonic() + _HANG_SECONDS
-                time.sleep(2 if self.has_started else 0.1)
 
 
 if __name__ == "__main__":

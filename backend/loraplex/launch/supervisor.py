@@ -1,5 +1,6 @@
 """Keeps Triton and the gateway running: starts them, restarts them, and drains them."""
 
+import math
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +22,8 @@ from loraplex_client.gateway.command import GatewayOptions, bracketed
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The waits before each restart. Running this long without a failure starts them over.
 _BACK_OFF, _HEALTHY_SECONDS = (0, 1, 2, 4), 300
+# A restart that logs nothing for this long has hung. A first start may be compiling or downloading.
+_RELOAD_QUIET_SECONDS = 600
 # For the last responses to leave Triton.
 _FLUSH_SECONDS = 0.3
 
@@ -37,20 +40,19 @@ def catch_signals() -> None:
 
 class _Patience:
     def __init__(self) -> None:
-        self._failures, self._last = 0, 0.0
+        self._failures, self._started = 0, math.inf
 
     def wait_after(self, failure: str) -> float:
         """Raises once there have been too many in a row."""
-        now = time.monotonic()
-        self._failures = 1 + (self._failures if now - self._last < _HEALTHY_SECONDS else 0)
-        self._last = now
+        was_healthy = time.monotonic() - self._started >= _HEALTHY_SECONDS
+        self._failures, self._started = 1 if was_healthy else self._failures + 1, math.inf
         if self._failures > len(_BACK_OFF):
             raise LoraplexError(f"giving up after {self._failures} failures in a row: {failure}")
         return _BACK_OFF[self._failures - 1]
 
     def note_start(self) -> None:
-        """A slow load is no proof of health."""
-        self._last = time.monotonic()
+        """Health counts from here, since a slow load is no proof of it."""
+        self._started = time.monotonic()
 
 
 class Supervisor:
@@ -102,16 +104,20 @@ class Supervisor:
     def _start_gateway(self) -> None:
         if self._server.openai_port:
             self._gateway = GatewayProcess(self._gateway_options, self._server.url("openai"))
+            self._gateway_patience.note_start()
 
-    def _start_triton(self) -> str | None:
+    def _start_triton(self, quiet_seconds: float = math.inf) -> str | None:
         """Returns once it is ready, or with why it never will be."""
         arguments = _arguments(self._home / "models", self._names, self._server)
         self._triton = TritonProcess(arguments, self._home, self._show, labelled=self._labelled)
+        self._heard = time.monotonic()
         with httpx.Client(trust_env=False, timeout=2) as http:
             for route in ("health", *(f"models/{name}" for name in self._names)):
                 while not _answers(http, f"{self._server.url('http')}/v2/{route}/ready"):
                     if failure := self._watch():
                         return failure
+                    if time.monotonic() - self._heard > quiet_seconds:
+                        return "Triton hung while it loaded"
         self._triton.watch(self._server.url("http"))
         self._triton_patience.note_start()
         return None
@@ -134,7 +140,7 @@ class Supervisor:
             self._triton.stop()
             self._triton = None
             self._back_off(self._triton_patience, failure)
-            failure = self._start_triton()
+            failure = self._start_triton(_RELOAD_QUIET_SECONDS)
         self._console.print("Ready again")
 
     def _back_off(self, patience: _Patience, failure: str) -> None:
@@ -161,6 +167,7 @@ class Supervisor:
 
     def _show(self, level: str, text: str) -> None:
         console, stage = self._console, text.partition(": layer")[0]
+        self._heard = time.monotonic()
         if level == "INFO" and console.is_terminal:
             self._status.update(escape(text))
         if self._verbose or level not in ("DEBUG", "INFO"):

@@ -1,6 +1,7 @@
 """`loraplex top`: a running server's metrics, live in a terminal."""
 
 import argparse
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -27,6 +28,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--url", default="http://127.0.0.1:8002", help="of the metrics (%(default)s)"
     )
+    parser.add_argument(
+        "--api-key",
+        metavar="KEY",
+        default=os.environ.get("LORAPLEX_API_KEY"),
+        help="with which a gateway names adapters (default: $LORAPLEX_API_KEY)",
+    )
     parser.add_argument("--interval", type=float, default=1.0, metavar="SECONDS")
     parser.add_argument("--once", action="store_true", help="print one interval, and exit")
 
@@ -35,21 +42,22 @@ def top(args: argparse.Namespace) -> None:
     if not 0 < args.interval <= 3600:
         raise InvalidArgumentError("--interval must be above 0, and at most 3600")
     url = ("" if "://" in args.url else "http://") + args.url.rstrip("/").removesuffix("/metrics")
-    console, before = Console(highlight=False), _scrape(url)
+    console, before = Console(highlight=False), _scrape(url, args.api_key)
     with Live(console=console, auto_refresh=False) as live:
         while True:
             time.sleep(args.interval)
-            now = _scrape(url)
+            now = _scrape(url, args.api_key)
             live.update(_render(now, before, args.interval), refresh=True)
             if args.once or not console.is_terminal:
                 return
             before = now
 
 
-def _scrape(url: str) -> list[Sample]:
+def _scrape(url: str, key: str | None) -> list[Sample]:
+    headers = {"authorization": f"Bearer {key}"} if key else {}
     try:
-        reply = httpx.get(f"{url}/metrics", trust_env=not is_loopback(url)).raise_for_status()
-        return read_samples(reply.text)
+        reply = httpx.get(f"{url}/metrics", headers=headers, trust_env=not is_loopback(url))
+        return read_samples(reply.raise_for_status().text)
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         raise UnavailableError(f"no metrics at {url}: {error}") from None
 
@@ -58,7 +66,9 @@ def _sums(samples: Sequence[Sample], name: str, *by: str) -> Counter[tuple[str, 
     sums = Counter[tuple[str, ...]]()
     for sample in samples:
         if sample.name == PREFIX + name:
-            sums[tuple(sample.labels[label] for label in ("model", *by))] += sample.value  # type: ignore[assignment]
+            sums[tuple(sample.labels.get(label, "(all)") for label in ("model", *by))] += (
+                sample.value
+            )  # type: ignore[assignment]
     return sums
 
 

@@ -1,7 +1,6 @@
 """A running Triton: its log, its health, and ending it without leftovers."""
 
 import contextlib
-import math
 import os
 import re
 import shutil
@@ -15,16 +14,16 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-import httpx
 import psutil
 
 from loraplex.board import Board, Order
 from loraplex.launch.children import dying_with_parent, start_janitor
+from loraplex.launch.probe import HANG_SECONDS, Probe
 from loraplex.launch.triton_binary import triton_command
 from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
 
 _SHM = Path("/dev/shm")
-_GRACE_SECONDS, _HANG_SECONDS = 3, 20
+_GRACE_SECONDS = 3
 # Time for the log to show that a process was unloaded, and for a failed engine's errors to go out.
 _VERDICT_SECONDS = 0.5
 _ENGINE_LINE = re.compile(re.escape(LOG_PREFIX) + r"(\w+) (.*?)\[(\d+)\] (.*)")
@@ -68,7 +67,7 @@ class TritonProcess:
         )
         self._scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._board = Board(self._scratch)
-        self._answered = math.inf
+        self._probe: Probe | None = None
         # In its own session, a terminal's Ctrl-C reaches only us, and one signal ends all of it.
         self._process = subprocess.Popen(
             command.argv,
@@ -96,8 +95,8 @@ class TritonProcess:
 
     def watch(self, url: str) -> None:
         """Call it once the server is ready."""
-        self.has_started, self._answered = True, time.monotonic()
-        threading.Thread(target=self._probe, args=(url,), daemon=True).start()
+        self.has_started = True
+        self._probe = Probe(self._process, f"{url}/v2/health/live", HANG_SECONDS)
 
     def order(self, order: Order) -> None:
         for card in self._board.cards():
@@ -127,7 +126,7 @@ class TritonProcess:
             if card.is_overdue and card.pid in self._stubs:
                 remedy = "If its steps are only slow, raise --step-timeout"
                 return f"{self._label(card.model)}an engine is hung. {remedy}"
-        return "Triton is hung" if time.monotonic() - self._answered > _HANG_SECONDS else None
+        return "Triton is hung" if self._probe and self._probe.is_hung else None
 
     def stop(self) -> None:
         """At once. Nothing needs saving, and Triton's own shutdown takes seconds."""
@@ -143,14 +142,6 @@ class TritonProcess:
         for path in _SHM.glob(f"{self._shm_prefix}*"):
             path.unlink(missing_ok=True)
         shutil.rmtree(self._scratch, ignore_errors=True)
-
-    def _probe(self, url: str) -> None:
-        with httpx.Client(trust_env=False, timeout=2) as http:
-            while self._process.returncode is None:
-                with contextlib.suppress(httpx.TransportError):
-                    http.get(f"{url}/v2/health/live")
-                    self._answered = time.monotonic()
-                time.sleep(2)
 
     def _label(self, model: str) -> str:
         return f"model {model}: " if self._labelled else ""

@@ -43,7 +43,8 @@ class Programs:
 
     def _make_room(self, rows: int) -> None:
         config = self._decoder.config
-        self._recorder = Recorder()
+        # Nothing is changed until all is allocated, since that may fail.
+        x = torch.empty(rows, config.hidden_size)
+        ropes = {layer.rope: torch.empty(rows, config.head_dim) for layer in config.layers}
+        self._x, self._ropes, self._recorder = x, ropes, Recorder()
         self._programs: dict[Feature, tuple[np.ndarray, torch.Tensor]] = {}
-        self._x = torch.empty(rows, config.hidden_size)
-        self._ropes = {layer.rope: torch.empty(rows, config.head_dim) for layer in config.layers}

@@ -82,8 +82,8 @@ def _adjust(logits: torch.Tensor, draw: Draw) -> None:
     """Bias, penalties and bans, in place. Repetition counts the prompt, and the others do not."""
     params, device = draw.params, logits.device
     if params.logit_bias:
-        biases = torch.tensor(list(params.logit_bias.values()), device=device)
-        logits[list(params.logit_bias)] += biases
+        biased, biases = (torch.from_numpy(array).to(device) for array in params.bias_arrays)
+        logits[biased] += biases
     if params.repetition_penalty != 1:
         seen = torch.from_numpy(np.unique(draw.token_ids)).to(device)
         values, penalty = logits[seen], params.repetition_penalty

@@ -5,13 +5,17 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.parsing import parse_json, require_utf8
 
 DEFAULT_MAX_TOKENS = 256
 _MAX_STOP_STRINGS, _MAX_STOP_LENGTH = 256, 1024
+_MAX_STOP_IDS, _MAX_BIASES = 1024, 2**16
 _GUIDES = ("json_schema", "regex", "choice")
 _MAX_GRAMMAR, _MAX_CHOICES = 256 * 1024, 10_000
 
@@ -43,6 +47,10 @@ class SamplingParams:
     json_schema: str | None = None
     regex: str | None = None
     choice: tuple[str, ...] = ()
+
+    @cached_property
+    def bias_arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array([*self.logit_bias]), np.array([*self.logit_bias.values()], np.float32)
 
     @property
     def is_guided(self) -> bool:
@@ -134,10 +142,16 @@ def _stop_strings(key: str, value: Any) -> tuple[str, ...]:
     return tuple(require_utf8(string, key) for string in strings)
 
 
+def _check_count(key: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise InvalidArgumentError(f"{key} has {count} tokens, and the limit is {limit}")
+
+
 def _token_ids(key: str, value: Any) -> tuple[int, ...]:
     # A request parameter is a scalar, so a list or a map arrives there as JSON text.
     value = parse_json(value, key) if isinstance(value, str) else value
     ids = value if isinstance(value, list | tuple) else [value]
+    _check_count(key, len(ids), _MAX_STOP_IDS)
     return tuple(_integer(0)(f"each of {key}", token) for token in ids)
 
 
@@ -145,6 +159,7 @@ def _logit_bias(key: str, value: Any) -> dict[int, float]:
     value = parse_json(value, key) if isinstance(value, str) else value
     if not isinstance(value, Mapping):
         raise InvalidArgumentError(f"{key} must map token ids to numbers, not {shown(value)}")
+    _check_count(key, len(value), _MAX_BIASES)
     return {
         _integer(0)(f"each key of {key}", token): _real(-100, 100)(f"each value of {key}", bias)
         for token, bias in value.items()

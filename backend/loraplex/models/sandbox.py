@@ -7,12 +7,12 @@ from looping or allocating for ever. Run as a module, this file is that process.
 import contextlib
 import json
 import os
+import queue
 import resource
 import signal
 import subprocess
 import sys
 import time
-from collections import deque
 from typing import Any
 
 from loraplex.errors import InvalidArgumentError
@@ -20,19 +20,20 @@ from loraplex.errors import InvalidArgumentError
 CPU_SECONDS, _MEMORY_BYTES, _MAX_CHARACTERS = 2, 2**30, 32 * 2**20
 # A template that overruns on so little is itself at fault, and is not tried again for a while.
 _SMALL_BYTES, _BAN_SECONDS = 16 * 2**10, 60
-_MAX_IDLE = 2
+# A new process takes a second or two, and a busy one is usually free in a millisecond.
+_MAX_IDLE, _WAIT_SECONDS = 4, 0.1
 _OVERRAN = f"the chat template took more than {CPU_SECONDS} s"
 
-_idle: deque[subprocess.Popen[bytes]] = deque()
+_idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue()
 _banned: dict[int, float] = {}  # until when, by the template's hash
 
 
-def render(template: str, messages: Any, tools: Any, special_tokens: dict[str, Any]) -> str:
+def render(template: str, messages: Any, tools: Any, variables: dict[str, Any]) -> str:
     """Safe to call from any thread."""
     if _banned.get(hash(template), 0) > time.monotonic():
         raise InvalidArgumentError(_OVERRAN)
     try:
-        job = json.dumps([template, messages, tools, special_tokens]).encode() + b"\n"
+        job = json.dumps([template, messages, tools, variables]).encode() + b"\n"
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"the messages and tools must be JSON: {error}") from None
     worker, line = _take_worker(), b""
@@ -42,8 +43,8 @@ def render(template: str, messages: Any, tools: Any, special_tokens: dict[str, A
         worker.stdin.write(job)
         worker.stdin.flush()
         line = worker.stdout.readline()
-    if line.endswith(b"\n") and len(_idle) < _MAX_IDLE:
-        _idle.append(worker)
+    if line.endswith(b"\n") and _idle.qsize() < _MAX_IDLE:
+        _idle.put(worker)
     else:
         worker.communicate()
     if not line.endswith(b"\n"):
@@ -59,8 +60,8 @@ def render(template: str, messages: Any, tools: Any, special_tokens: dict[str, A
 
 
 def _take_worker() -> subprocess.Popen[bytes]:
-    with contextlib.suppress(IndexError):
-        while (worker := _idle.pop()).poll() is not None:
+    with contextlib.suppress(queue.Empty):
+        while (worker := _idle.get(timeout=_WAIT_SECONDS)).poll() is not None:
             worker.communicate()
         return worker
     return subprocess.Popen(
@@ -88,10 +89,10 @@ def _work() -> None:
     with contextlib.suppress(ValueError):  # there is a lower limit already
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     for line in sys.stdin.buffer:
-        template, messages, tools, tokens = json.loads(line)
+        template, messages, tools, variables = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
-            options = {"add_generation_prompt": True, "tokenize": False, **tokens}
+            options = {"add_generation_prompt": True, "tokenize": False, **variables}
             text = bare.apply_chat_template(messages, tools, chat_template=template, **options)
             if len(text) > _MAX_CHARACTERS:
                 raise ValueError(f"it wrote more than {_MAX_CHARACTERS} characters")

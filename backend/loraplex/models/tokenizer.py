@@ -2,17 +2,20 @@
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from loraplex.errors import InvalidArgumentError
+from loraplex.errors import InvalidArgumentError, shown
 from loraplex.models import sandbox
 from loraplex.models.families import VISION_FAMILIES
 from loraplex.models.processor import Processor
@@ -21,6 +24,15 @@ from loraplex.parsing import read_object
 from loraplex.paths import ascii_alias, to_path
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_BYTES = {
+    letter: byte for byte, letter in bytes_to_unicode().items()
+}  # as byte-level BPE spells them
+# transformers would take these for itself, and never show them to a template.
+_RESERVED = {
+    "messages",
+    *signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    *signature(render_jinja_template).parameters,
+}
 
 
 class Tokenizer:
@@ -46,6 +58,8 @@ class Tokenizer:
         self._tokenizer.encode("")
         # Skips transformers' own checks, because decoding runs for every token.
         self._backend: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
+        self._anchor = self.encode("a", special=False)
+        self._anchor_text = self.decode(self._anchor, special=True)
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
         self.bos_token: str | None = self._tokenizer.bos_token
         self.text_template = self._tokenizer.chat_template  # which a processor's overrides
@@ -84,14 +98,36 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], *, special: bool = False) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=not special)
 
-    def render(self, messages: list[dict[str, Any]], tools: Any) -> str:
+    def spell(self, token_id: int) -> str:
+        """As inside a text. Alone, a SentencePiece token would lose its leading space."""
+        text = self.decode([*self._anchor, token_id], special=True)
+        if text.startswith(self._anchor_text):
+            return text[len(self._anchor_text) :]
+        return self.decode([token_id], special=True)
+
+    def raw_bytes(self, token_id: int) -> bytes:
+        """Of a token that holds part of a character."""
+        piece = self._tokenizer.convert_ids_to_tokens(token_id)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        if _BYTES.keys() >= set(piece):
+            return bytes(_BYTES[letter] for letter in piece)
+        return self.spell(token_id).encode()
+
+    def render(
+        self, messages: list[dict[str, Any]], tools: Any, variables: Mapping[str, Any] | None = None
+    ) -> str:
         if not self.chat_template:
             raise InvalidArgumentError("this model has no chat template: send text_input instead")
         try:
             template = self._tokenizer.get_chat_template(None, tools or None)
         except ValueError as error:  # it has several, and none is the default
             raise InvalidArgumentError(f"the chat template cannot be chosen: {error}") from None
-        return sandbox.render(template, messages, tools or None, self._tokenizer.special_tokens_map)
+        tokens = self._tokenizer.special_tokens_map
+        for name in variables or ():
+            if name in _RESERVED or name in tokens:
+                raise InvalidArgumentError(f"chat_template_kwargs may not set {shown(name)}")
+        return sandbox.render(template, messages, tools or None, {**tokens, **(variables or {})})
 
 
 @dataclass(frozen=True)

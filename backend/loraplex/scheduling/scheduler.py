@@ -99,6 +99,7 @@ class Scheduler:
         """Counts the plan's tokens as computed: run it, or remove its sequences."""
         preempted = self._grow_running()
         self._release_held()
+        self.waiting.tick()
         self._make_way()
         requests = _requests_of(self.running)
         # Decodes go first, so that a long prompt never stalls a stream.

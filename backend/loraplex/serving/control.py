@@ -14,7 +14,7 @@ _NAMING = ("adapter_id", "adapter_patterns")
 _KEYS = {
     "adapters": _NAMING,
     "info": (),
-    "tokenize": (*_PROMPTS, "chunk_types", "tools", *_NAMING),
+    "tokenize": (*_PROMPTS, "chunk_types", "tools", "chat_template_kwargs", *_NAMING),
     "detokenize": ("token_ids", *_NAMING),
     "check": ("upload", "adapter_id"),
 }

@@ -61,7 +61,11 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
     messages, tools = text("messages"), text("tools")
     lists = [tensors[name][0].tolist() for name in ("chunks", "chunk_types") if name in tensors]
     sampling = _merge_sampling(text("sampling_parameters"), parameters)
+    variables = sampling.pop("chat_template_kwargs", None)
+    if isinstance(variables, str):
+        variables = parse_json(variables, "chat_template_kwargs")
     return Request(
+        chat_template_kwargs=variables,
         adapter_patterns=read_patterns(sampling.pop("adapter_patterns", None)),
         text=text("text_input"),
         input_ids=tensors["input_ids"][0].tolist() if "input_ids" in tensors else None,

@@ -63,6 +63,7 @@ class Instance:
     def execute(self, triton_requests: list[Any]) -> None:
         for triton_request in triton_requests:
             self._accept(triton_request)
+        self._card.note_full(self._engine.inspector.is_full())
         self._turns.wait()
 
     def _accept(self, triton_request: Any) -> None:
@@ -87,6 +88,8 @@ class Instance:
                 self._responder.reply(key, self.failure or UnavailableError(_STOPPING))
             elif isinstance(key, Request):
                 self._engine.submit(key)
+                if channel.is_cancelled:  # so soon that the engine did not know the request yet
+                    self._engine.abort(key)
             else:
                 self._controls.submit(self._answer, key)
         except Exception as error:
@@ -118,6 +121,7 @@ class Instance:
                 self._card.promise(step_timeout)
                 if updates := engine.step():
                     self._responder.post(updates)
+                self._card.note_full(engine.inspector.is_full())
         except StoppedError as error:
             self._fail(error)
         except BaseException as error:

@@ -43,6 +43,7 @@ class Channel:
     work: int = 0
     arrays: Callable[[Sequence[Output], frozenset[str]], dict[str, np.ndarray]] = output_arrays
     unsent: dict[int, Output] = field(default_factory=dict)  # by sample
+    is_cancelled: bool = False
     opened: float = field(default_factory=time.monotonic)
 
 
@@ -95,6 +96,13 @@ class Responder:
             self._card.count(change, change * channel.work)
 
     def _run(self) -> None:
+        try:
+            self._respond()
+        except Exception as error:  # no request could end, so `serve` must start over
+            log.exception("the responder failed")
+            log.critical("the responder has stopped: %r", error)
+
+    def _respond(self) -> None:
         next_poll = 0.0
         while True:
             messages = []
@@ -145,6 +153,7 @@ class Responder:
         for key, channel in list(islice(self._channels.items(), _POLLS_AT_ONCE)):
             self._channels.move_to_end(key)
             if channel.sender.is_cancelled():
+                channel.is_cancelled = True
                 self._on_cancel(key)
                 self._finish(key, CancelledError("the caller left"))
 

@@ -44,6 +44,6 @@ class Turns:
             # Older ones are left over from an earlier load, and get no work.
             self._siblings, self._looked = kin[-self._count :], time.monotonic()
         return any(
-            card.work < own.work and card.has_begun and not card.is_overdue and not card.order
+            card.load < own.load and card.has_begun and not card.is_overdue and not card.order
             for card in self._siblings
         )

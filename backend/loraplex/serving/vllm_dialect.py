@@ -77,12 +77,22 @@ class VllmCall:
             "text_output": texts,
             "finish_reason": [str(self._reasons.get(i)) for i in range(count)],
             "cumulative_logprob": [self._sums.get(i, 0) for i in range(count)],
-            "logprobs": [json.dumps(s.logprobs if self._lists_logprobs else None) for s in samples],
+            "logprobs": [_listed(s) if self._lists_logprobs else "null" for s in samples],
             "num_input_tokens": [outputs[0].num_input_tokens],
             "num_output_tokens": [len(sample.token_ids) for sample in samples],
         }
         arrays = to_arrays(values, requested & {"text_output", *self._wanted}, VLLM_OUTPUTS)
         return {name: array[0] for name, array in arrays.items()}
+
+
+def _listed(sample: Output) -> str:
+    keys = ("logprob", "rank", "decoded_token")
+    return json.dumps(
+        [
+            {token: {key: score[key] for key in keys} for token, score in entry.items()}
+            for entry in sample.logprobs or ()
+        ]
+    )
 
 
 def _read_sampling(given: Mapping[str, Any]) -> dict[str, Any]:

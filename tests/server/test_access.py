@@ -70,7 +70,7 @@ def test_without_a_key_only_health_and_nameless_metrics_answer(guarded, key):
     assert call(guarded, key, "GET", "/health").is_success
 
 
-def test_only_a_full_key_sees_names_in_the_metrics(guarded):
+def test_only_a_full_key_sees_names_in_the_metrics(guarded, capsys):
     call(guarded, "api-key", "POST", "/v1/completions", json={"model": "wide", "prompt": "a"})
     wait_for(lambda: 'adapter="wide"' in call(guarded, "api-key", "GET", "/metrics").text)
     for key in (None, "team-key"):
@@ -79,6 +79,9 @@ def test_only_a_full_key_sees_names_in_the_metrics(guarded):
         assert 'loraplex_requests_total{model="loraplex",outcome="ok"' in page
         assert "wide" not in page
         assert "lora_adapters=" not in page
+    for flags, name in (([], "(all)"), (["--api-key=api-key"], "wide")):
+        assert main(["top", "--url", guarded.gateway, "--interval=0.1", *flags]) == 0
+        assert name in capsys.readouterr().out
 
 
 def test_to_a_tenant_the_other_adapters_do_not_exist(guarded):
@@ -127,8 +130,12 @@ def test_the_keys_file_is_followed_unless_it_is_broken(guarded, own):
     path = own.adapters.parent / "keys.toml"
     path.write_text(json.dumps({"new-key": []}))
     assert (status("new-key"), status("team-key")) == (200, 401)
-    path.write_text("{")
-    assert status("new-key") == 200
+    for broken in ("{", ""):
+        path.write_text(broken)
+        assert status("new-key") == 200
+    path.write_text('new-key = {loraplex = "wide", other = "*"}')
+    with guarded.openai("new-key") as ai:
+        assert [card.id for card in ai.models.list()] == ["loraplex", "wide"]
     path.write_text(KEYS)
     assert (status("new-key"), status("team-key")) == (401, 200)
 
@@ -179,10 +186,26 @@ def test_a_refused_upload_changes_nothing(guarded, own):
 
 
 def test_removing_a_link_spares_its_target(guarded, own, tmp_path):
-    (own.adapters / "linked").symlink_to(shutil.copytree(own.adapters / "q-v", tmp_path / "real"))
-    assert call(guarded, "admin-key", "DELETE", "/admin/adapters/linked").is_success
+    (own.adapters / "links").mkdir()
+    (own.adapters / "links/a").symlink_to(shutil.copytree(own.adapters / "q-v", tmp_path / "real"))
+    assert call(guarded, "admin-key", "DELETE", "/admin/adapters/links/a").is_success
     assert (tmp_path / "real" / files.CONFIG_FILE).exists()
-    assert not (own.adapters / "linked").is_symlink()
+    assert not (own.adapters / "links").exists()
+
+
+def test_an_adapter_named_as_the_model_never_gets_the_base_models_answer(guarded, own):
+    def ask(key):
+        return call(
+            guarded, key, "POST", "/v1/completions", json={"model": "loraplex", "prompt": "a"}
+        )
+
+    (link := own.adapters / "loraplex").symlink_to("q-v")
+    try:
+        assert "rename one" in ask("api-key").json()["error"]["message"]
+        assert ask("team-key").is_success
+    finally:
+        link.unlink()
+    assert ask("api-key").is_success
 
 
 def test_an_upload_may_hold_every_file_that_is_served_but_a_pickle():
@@ -211,7 +234,12 @@ def test_with_a_key_tritons_ports_stay_on_loopback(options, address, warnings):
 
 
 @pytest.mark.parametrize(
-    "text", ["secret = 5", '"sec ret" = []', "secret [", '{"secret": [1]}', "k = []"]
+    "text",
+    [
+        *("secret = 5", '"sec ret" = []', "secret [", '{"secret": [1]}', "k = []", ""),
+        *('{"secret": [], "secret": ["*"]}', 'secret = "a, b"', f'secret = "{"a" * 600}"'),
+    ],
+    ids=lambda text: text[:20],
 )
 def test_a_bad_keys_file_is_named_and_never_quoted(tmp_path, text):
     (tmp_path / "keys").write_text(text)

@@ -101,6 +101,33 @@ def test_echo_scores_the_prompt(ai, tiny, prompt):
     assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected.tolist(), abs=TOLERANCE)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("echo", [False, True])
+def test_offsets_point_into_the_text(ai, stream, echo):
+    asked = {"prompt": "the é fox", "logprobs": 0, "echo": echo, "stop": "the!", "max_tokens": 40}
+    reply = ai.completions.create(
+        model="full", stream=stream, extra_body={"choice": ["日本 the dog"]}, **asked
+    )
+    choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+    text = "".join(choice.text for choice in choices)
+    tokens, offsets = (
+        [x for c in choices for x in getattr(c.logprobs, key)] for key in ("tokens", "text_offset")
+    )
+    assert text == "the é fox" * echo + "日本 the dog"
+    for token, start, end in zip(tokens, offsets, [*offsets[1:], len(text)], strict=True):
+        assert "\ufffd" in token or text[start:end] == token.replace("<s>", "")
+
+
+def test_a_chats_bytes_spell_its_content(ai):
+    reply = ai.chat.completions.create(
+        model="full", messages=CHAT, logprobs=True, extra_body={"choice": ["日本 é"]}
+    )
+    assert (
+        bytes(byte for x in reply.choices[0].logprobs.content for byte in x.bytes).decode()
+        == "日本 é"
+    )
+
+
 def test_chat_streams_what_it_answers_whole(ai, server):
     asked = {"model": "wide", "messages": CHAT, "max_completion_tokens": 12, **GREEDY}
     asked |= {"logprobs": True, "top_logprobs": 3}
@@ -186,9 +213,46 @@ def test_tool_calls(ai, stream):
         (f"So{call}\n{call}", {}, ("So", [("now", {"a": 1})] * 2)),
         (f"{call}{call}", {"parallel_tool_calls": False}, ("", [("now", {"a": 1})])),
         ('{"name": "now", "parameters": {}}', {}, ("", [("now", {})])),
+        ('{"name": "now"}', {}, ('{"name": "now"}', [])),
         (call, {"tool_choice": "none"}, (call, [])),
     ]:
         assert calls_of(ai, stream, extra_body={"choice": [text]}, **options) == expected
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"$id": "urn:w"},
+        {"allOf": [{"properties": {"v": {"const": 1}}, "required": ["v"]}]},
+        {"required": ["u", "v"]},
+    ],
+)
+def test_a_forced_call_takes_any_valid_schema_and_outlasts_stop(ai, extra):
+    tool = {
+        "type": "function",
+        "function": {"name": "w", "parameters": TOOLS[0]["function"]["parameters"] | extra},
+    }
+    reply = ai.chat.completions.create(
+        model="full", messages=CHAT, tools=[tool], tool_choice="required", stop='"u', max_tokens=40
+    )
+    assert reply.choices[0].message.tool_calls[0].function.arguments.startswith('{"u": "')
+
+
+def test_with_a_format_and_tools_the_answer_is_either(ai):
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": [1]}}}
+    reply = ai.chat.completions.create(
+        model="full",
+        messages=CHAT,
+        tools=TOOLS[1:],
+        response_format=form,
+        n=32,
+        temperature=50,
+        seed=0,
+    )
+    assert {(c.finish_reason, c.message.content) for c in reply.choices} == {
+        ("stop", "[1]"),
+        ("tool_calls", None),
+    }
 
 
 def test_a_calls_result_goes_back_in_and_neutral_fields_are_accepted(ai):
@@ -196,12 +260,39 @@ def test_a_calls_result_goes_back_in_and_neutral_fields_are_accepted(ai):
     messages = [
         {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
         {"role": "assistant", "content": None, "refusal": None, "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": "noon"},
+        {"role": "tool", "tool_call_id": "1", "content": []},
+        {"role": "assistant", "content": None},
     ]
     neutral = {"user": "u", "store": False, "stop": [], "logit_bias": {}, "tools": [], "n": 1}
     neutral |= {"modalities": ["text"], "response_format": {"type": "text"}, "seed": None}
+    neutral |= {"top_p": 0, "stop": [""], "extra_body": {"best_of": 1, "add_special_tokens": False}}
     reply = ai.chat.completions.create(model="full", messages=messages, max_tokens=1, **neutral)
     assert reply.usage.completion_tokens == 1
+    neutral = {"logprobs": False, "add_special_tokens": True, "priority": 0}
+    assert (
+        ai.completions.create(model="full", prompt="a", extra_body=neutral).choices[0].logprobs
+        is None
+    )
+
+
+def test_variables_reach_the_template(ai, http):
+    extra = {"chat_template_kwargs": {"mood": "Ho"}}
+    tokens = http.post("/tokenize", json={"messages": CHAT, **extra}).json()["tokens"]
+    assert (
+        http.post("/detokenize", json={"tokens": tokens}).json()["prompt"].startswith("<s>Ho! user")
+    )
+    reply = ai.chat.completions.create(model="full", messages=CHAT, max_tokens=1, extra_body=extra)
+    assert reply.usage.prompt_tokens == len(tokens)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [({"stop": "x" * 2**17}, "each prompt"), ({"logprobs": 20, "max_tokens": 300}, "scores")],
+    ids=["stop", "logprobs"],
+)
+def test_limits_count_all_of_a_requests_prompts(http, fields, words):
+    reply = http.post("/v1/completions", json={"prompt": ["a"] * 256} | fields)
+    assert (reply.status_code, words in reply.text) == (400, True)
 
 
 def test_tokenize_and_back(http, tiny):
@@ -227,6 +318,7 @@ def test_tokenize_and_back(http, tiny):
         ({"modalities": ["audio"]}, 400, "implemented only", "modalities", None),
         ({"n": "2"}, 400, "whole number", "n", None),
         ({"tool_choice": "required"}, 400, "needs tools", "tool_choice", None),
+        ({"chat_template_kwargs": {"tokenize": True}}, 400, "may not set", None, None),
         ({"regex": "("}, 400, "regex cannot be followed", None, None),
         ({"stop": "\ud800"}, 400, "UTF-8", None, None),
         ({"user": json.loads("[" * 70 + "]" * 70)}, 400, "nested", None, None),
@@ -292,6 +384,7 @@ def test_a_gateway_of_its_own_fronts_a_running_triton(server):
                 assert http.post(
                     "/v1/completions", json={"model": "full", "prompt": "a"}
                 ).is_success
-                assert "vllm:num_requests_waiting 0" in http.get("/metrics").text
+                wait_for(lambda: "vllm:num_requests_waiting 0" in http.get("/metrics").text)
+                assert "\nnv_inference_count{" in http.get("/metrics").text
         finally:
             process.terminate()

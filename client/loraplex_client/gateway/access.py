@@ -14,12 +14,17 @@ from loraplex_client.gateway.command import GatewayOptions
 log = logging.getLogger(__name__)
 
 _KEY = re.compile(r"[!-~]{1,512}")
+_MAX_PATTERNS, _MAX_PATTERN_LENGTH = 1024, 512  # the server's limits
 
 
 class Caller(NamedTuple):
-    patterns: list[str] | None = None  # none for one who sees every adapter
+    # For all models, or by model. None for one who sees every adapter.
+    patterns: list[str] | dict[str, list[str]] | None = None
     secret: str = ""
     is_admin: bool = False
+
+    def patterns_on(self, model: str) -> list[str] | None:
+        return self.patterns.get(model, []) if isinstance(self.patterns, dict) else self.patterns
 
     def salt(self, asked: Any) -> Any:
         """A tenant's own, or a part of it. No other caller can spell it without the key."""
@@ -67,7 +72,7 @@ class Keys:
         try:
             data = self._path.read_bytes()
             text = data.decode(json.detect_encoding(data))
-            entries = json.loads(text) if text.lstrip()[:1] == "{" else tomllib.loads(text)
+            entries = self._parse(text)
         except OSError as error:
             raise InvalidArgumentError(f"cannot read {self._path}: {error.strerror}") from None
         except (ValueError, RecursionError) as error:
@@ -78,13 +83,39 @@ class Keys:
         tenants = {}
         for number, (key, patterns) in enumerate(entries.items(), 1):
             where = f"key {number} of {self._path}"
-            patterns = [patterns] if isinstance(patterns, str) else patterns
-            if not isinstance(patterns, list) or not all(isinstance(x, str) for x in patterns):
-                raise InvalidArgumentError(f'{where} needs a list, as in "KEY" = ["acme/*"]')
+            if isinstance(patterns, dict):
+                patterns = {model: _patterns(own, where) for model, own in patterns.items()}
+            else:
+                patterns = _patterns(patterns, where)
             if _digest(_checked(key, where)) in self._fixed:
                 raise InvalidArgumentError(f"{where} is also --api-key or --admin-key")
             tenants[_digest(key)] = Caller(patterns, key)
         return tenants
+
+    def _parse(self, text: str) -> dict[str, Any]:
+        def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+            if len(dict(pairs)) < len(pairs):
+                raise InvalidArgumentError(f"{self._path} gives a key twice")
+            return dict(pairs)
+
+        if not text.strip():  # as it is while it is being rewritten
+            raise InvalidArgumentError(f"{self._path} is empty. For no keys, write {{}}")
+        if text.lstrip().startswith("{"):
+            return json.loads(text, object_pairs_hook=unique)
+        return tomllib.loads(text)
+
+
+def _patterns(value: Any, where: str) -> list[str]:
+    patterns = [value] if isinstance(value, str) else value
+    if not isinstance(patterns, list) or not all(
+        isinstance(x, str) and ", " not in x for x in patterns
+    ):
+        raise InvalidArgumentError(f'{where} needs a list, as in "KEY" = ["acme/*", "shared"]')
+    if len(patterns) > _MAX_PATTERNS or any(len(x) > _MAX_PATTERN_LENGTH for x in patterns):
+        raise InvalidArgumentError(
+            f"{where} may have {_MAX_PATTERNS} patterns, each of {_MAX_PATTERN_LENGTH} characters"
+        )
+    return patterns
 
 
 def _checked(key: str, what: str) -> str:

@@ -57,7 +57,8 @@ class Gateway:
             cards.append(self._card(model, facts, None))
             listing = await self._upstream.ask(Target(model, None, caller), "adapters")
             names = (entry["name"] for entry in listing["adapters"] if "error" not in entry)
-            cards += [self._card(self._upstream.public_name(model, x), facts, model) for x in names]
+            public = (self._upstream.public_name(model, name) for name in names)
+            cards += [self._card(name, facts, model) for name in public if name != model]
         return json_response({"object": "list", "data": cards})
 
     async def model(self, request: Request, name: str) -> Response:
@@ -84,12 +85,18 @@ class Gateway:
         caller, body = self._identify(request), fields.Body(await read_json(request))
         name, text = body.take("model", str), body.take("prompt", str)
         messages, tools = fields.read_messages(body, required=False), fields.read_tools(body)
-        body.finish()
+        variables = body.take("chat_template_kwargs", dict) or None
+        body.finish(add_special_tokens=messages is None)
         if (text is None) == (messages is None):
             raise fields.FieldError("prompt", "or messages is required, and not both")
         target = await self._upstream.find(name, caller)
         found = await self._upstream.ask(
-            target, "tokenize", text=text, messages=messages, tools=tools or None
+            target,
+            "tokenize",
+            text=text,
+            messages=messages,
+            tools=tools or None,
+            chat_template_kwargs=variables,
         )
         context = (await self._upstream.models())[target.model]["context_length"]
         return json_response(

@@ -6,13 +6,14 @@ from contextlib import aclosing
 from typing import Any
 
 from loraplex_client.gateway.access import Caller
-from loraplex_client.gateway.fields import Asked
+from loraplex_client.gateway.fields import Asked, FieldError
 from loraplex_client.gateway.replies import ChatReply, Echo, Json, Reply, TextReply
 from loraplex_client.gateway.upstream import Target, Upstream
 from loraplex_client.inputs import count_samples
 from loraplex_client.results import Completion, StreamReader, read_completions
 
 _Piece = tuple[int, Completion]  # with the index of its prompt
+_MAX_SCORES = 1_000_000
 
 
 async def answer(
@@ -23,6 +24,7 @@ async def answer(
     echoes = [
         await _echo(upstream, target, prompt, asked) for prompt in asked.prompts if asked.echo
     ]
+    _check_scores(asked, echoes)
     reply: Reply = ChatReply(asked, model) if chat else TextReply(asked, model, echoes)
     calls = [_pieces(upstream, target, asked, index) for index in range(len(asked.prompts))]
     whole: list[Json] = []
@@ -37,16 +39,28 @@ async def answer(
         yield reply.body(sorted(whole, key=lambda choice: choice["index"]), with_usage=True)
 
 
+def _check_scores(asked: Asked, echoes: list[Echo]) -> None:
+    """The engine bounds each prompt's, but the answer holds them all, and each sample's echo."""
+    count = asked.options["logprobs"]
+    if count is None or not (echoes or len(asked.prompts) > 1):
+        return
+    tokens = len(asked.prompts) * asked.options["max_tokens"] + sum(e.num_tokens for e in echoes)
+    if (scores := count_samples(asked.options) * tokens * (count + 1)) > _MAX_SCORES:
+        raise FieldError(
+            "logprobs", f"asks for up to {scores} scores in all, and the limit is {_MAX_SCORES}"
+        )
+
+
 async def _echo(upstream: Upstream, target: Target, prompt: Any, asked: Asked) -> Echo:
     async def decode(token_ids: list[int]) -> str:
         return (await upstream.ask(target, "detokenize", token_ids=token_ids))["text"]
 
     text = prompt if isinstance(prompt, str) else await decode(prompt)
     if asked.options["logprobs"] is None:
-        return Echo(text, "")
+        return Echo(text, "", 0)
     if isinstance(prompt, str):
         prompt = (await upstream.ask(target, "tokenize", text=prompt))["token_ids"]
-    return Echo(text, await decode(prompt[:1]))
+    return Echo(text, await decode(prompt[:1]), len(prompt))
 
 
 async def _pieces(

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from loraplex_client.errors import InvalidArgumentError
-from loraplex_client.gateway.tool_calls import forced_schema
+from loraplex_client.gateway.tool_calls import call_schema
 
 _MAX_PROMPTS, _COMPLETION_TOKENS = 256, 16
+_MAX_OPTION_BYTES = 16 * 2**20  # over all the prompts, since each is sent with its own copy
 # Passed on as they are. The engine checks them.
 _SAMPLING = {
     *("temperature", "top_p", "stop", "seed", "logit_bias"),
@@ -26,15 +27,19 @@ _IGNORED = {
 # Not implemented, but for the values at which they do nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
+    "bad_words": ([],),
     "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "modalities": (["text"],),
+    "priority": (0,),
     "reasoning_effort": ("none",),
     "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
     "suffix": ("",),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
@@ -63,11 +68,13 @@ class Body:
             raise FieldError(name, f"must be {' or '.join(words[kind] for kind in kinds)}")
         return value
 
-    def finish(self) -> None:
+    def finish(self, **own: Any) -> None:
+        """Given the neutral values that depend on the route."""
+        neutral = _NEUTRAL | {name: (value,) for name, value in own.items()}
         for name, value in self._fields.items():
-            if name in _NEUTRAL and value not in _NEUTRAL[name]:
-                raise FieldError(name, f"is implemented only as {json.dumps(_NEUTRAL[name][0])}")
-            if name not in _NEUTRAL and name not in _IGNORED:
+            if name in neutral and value not in neutral[name]:
+                raise FieldError(name, f"is implemented only as {json.dumps(neutral[name][0])}")
+            if name not in neutral and name not in _IGNORED:
                 raise FieldError(name, "is not a field that this server knows")
 
 
@@ -93,15 +100,14 @@ def read_completion(body: Body) -> Asked:
         raise FieldError("prompt", f"must be text or token ids, or up to {_MAX_PROMPTS} of either")
     asked = _read_shared(body, prompts)
     options = asked.options
-    asked.echo, options["logprobs"] = bool(body.take("echo", bool)), body.take("logprobs", int)
+    asked.echo, count = bool(body.take("echo", bool)), body.take("logprobs", int, bool)
+    options["logprobs"] = None if count is False else count and int(count)
     if asked.echo:
         options["prompt_logprobs"] = options["logprobs"]
         asked.only_echo = options["max_tokens"] == 0
     if asked.only_echo or options["max_tokens"] is None:
         options["max_tokens"] = 1 if asked.only_echo else _COMPLETION_TOKENS
-    if body.take("best_of", int) not in (None, 1, options.get("n")):
-        raise FieldError("best_of", "is implemented only as equal to n")
-    body.finish()
+    body.finish(add_special_tokens=True)
     return asked
 
 
@@ -109,6 +115,7 @@ def read_chat(body: Body) -> Asked:
     asked = _read_shared(body, [read_messages(body)])
     options = asked.options
     options["fill_context"] = True
+    options["chat_template_kwargs"] = body.take("chat_template_kwargs", dict) or None
     wanted, count = body.take("logprobs", bool), body.take("top_logprobs", int)
     if count and not wanted:
         raise FieldError("top_logprobs", "needs logprobs to be true")
@@ -125,10 +132,15 @@ def read_chat(body: Body) -> Asked:
             functions = {name: functions[name]}
         if not functions:
             raise FieldError("tool_choice", "needs tools")
-        options |= dict.fromkeys(_GUIDES.values()) | {"json_schema": forced_schema(functions)}
+        options |= dict.fromkeys(_GUIDES.values()) | {
+            "json_schema": call_schema(functions),
+            "stop": [],
+        }
+    elif choice == "auto" and functions and options["json_schema"] is not None:
+        options["json_schema"] = call_schema(functions, _as_object(options["json_schema"]))
     if choice != "none":
         options["tools"], asked.tool_names = tools, frozenset(functions)
-    body.finish()
+    body.finish(add_special_tokens=False)
     return asked
 
 
@@ -152,7 +164,13 @@ def read_tools(body: Body) -> list[dict[str, Any]]:
 def _read_shared(body: Body, prompts: list[Any]) -> Asked:
     options = {name: body.take(name) for name in _SAMPLING}
     options["n"] = body.take("n", int)
+    if body.take("best_of", int) not in (None, 1, options["n"]):
+        raise FieldError("best_of", "is implemented only as equal to n")
+    if isinstance(options["stop"], list):
+        options["stop"] = [text for text in options["stop"] if text != ""]
     options["stop"] = options["stop"] or None
+    if options["top_p"] == 0:  # to OpenAI, only the likeliest token
+        options |= {"top_p": None, "temperature": 0}
     limits = [body.take(name, int) for name in ("max_completion_tokens", "max_tokens")]
     options["max_tokens"] = next((limit for limit in limits if limit is not None), None)
 
@@ -165,10 +183,22 @@ def _read_shared(body: Body, prompts: list[Any]) -> Asked:
         if guide is not None and options[name] is not None:
             raise FieldError(name, "is given twice")
         options[name] = options[name] if guide is None else guide
+    if len(prompts) * len(json.dumps(options)) > _MAX_OPTION_BYTES:
+        raise InvalidArgumentError(
+            f"the sampling fields, counted once for each prompt, are over {_MAX_OPTION_BYTES} bytes"
+        )
 
     wants_usage = (body.take("stream_options", dict) or {}).get("include_usage") in (True, "true")
     stream = bool(body.take("stream", bool))
     return Asked(body.take("model", str) or None, prompts, options, stream, wants_usage)
+
+
+def _as_object(schema: Any) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+    if not isinstance(schema, dict):
+        raise FieldError("json_schema", "must be a JSON object")
+    return schema
 
 
 def _read_format(form: dict[str, Any] | None) -> Any:
@@ -184,6 +214,8 @@ def _read_format(form: dict[str, Any] | None) -> Any:
 def _for_template(message: dict[str, Any]) -> dict[str, Any]:
     """Templates test whether a key is there, know no developer, and print arguments as JSON."""
     message = {key: value for key, value in message.items() if value not in (None, [])}
+    if message.get("role") in ("assistant", "tool"):
+        message.setdefault("content", "")
     if message.get("role") == "developer":
         message["role"] = "system"
     calls = message.get("tool_calls")

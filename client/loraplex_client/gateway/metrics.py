@@ -1,5 +1,6 @@
 """Triton's metrics as the gateway passes them on, with totals for an inference router."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 
@@ -8,6 +9,7 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+_OURS = re.compile(r"(# \w+ )?loraplex_")
 _LISTS = ("running_lora_adapters", "waiting_lora_adapters")
 
 
@@ -25,11 +27,18 @@ class _Page:
 
 def relay(text: str, *, with_names: bool) -> bytes:
     """Without names, no series says which adapters there are."""
-    families = list(text_string_to_metric_families(text))
+    lines: dict[bool, list[str]] = {True: [], False: []}
+    for line in filter(None, text.split("\n")):
+        lines[bool(_OURS.match(line))].append(f"{line}\n")
+    # Triton's own go on as they are, since writing them again would rename its counters.
+    theirs, families = (
+        "".join(lines[False]),
+        list(text_string_to_metric_families("".join(lines[True]))),
+    )
     for family in families if not with_names else ():
         family.samples = _nameless(family.samples)
     totals = _totals([sample for family in families for sample in family.samples])
-    return generate_latest(_Page([*families, *totals]))
+    return theirs.encode() + generate_latest(_Page([*families, *totals]))
 
 
 def _nameless(samples: Sequence[Sample]) -> list[Sample]:
@@ -58,8 +67,13 @@ def _totals(samples: Sequence[Sample]) -> Iterator[Metric]:
         "vllm:kv_cache_usage_perc", "The mean, 0 to 1", sum(usages) / len(usages)
     )
     if infos := [sample.labels for sample in named("lora_requests_info")]:
+        # A router looks for what callers put in `model`.
+        form = "{}/{}" if len({x["model"] for x in infos}) > 1 else "{1}"
         lists = (
-            sorted({name for x in infos for name in x[key].split(",") if name}) for key in _LISTS
+            sorted(
+                {form.format(x["model"], name) for x in infos for name in x[key].split(",") if name}
+            )
+            for key in _LISTS
         )
         family = GaugeMetricFamily(
             "vllm:lora_requests_info", "In all", labels=["max_lora", *_LISTS]

@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from loraplex_client.gateway.fields import Asked
+from loraplex_client.gateway.offsets import Offsets
 from loraplex_client.gateway.tool_calls import CallReader
 from loraplex_client.inputs import count_samples
 from loraplex_client.results import Alternatives, Completion
@@ -16,9 +17,16 @@ Json = dict[str, Any]
 _LEAST = -9999.0
 
 
+class _Score(NamedTuple):
+    token: str
+    logprob: float
+    data: bytes
+
+
 class Echo(NamedTuple):
     text: str
     first_token: str  # which has no score, and so no entry
+    num_tokens: int
 
 
 class Reply(ABC):
@@ -70,7 +78,7 @@ class TextReply(Reply):
         super().__init__(asked, model)
         self._echoes = echoes
         self._prompt_scores: dict[int, list[Any]] = {}  # only the first sample brings them
-        self._offsets: dict[int, int] = {}
+        self._offsets: dict[int, Offsets[Alternatives | None]] = {}
 
     def _lay_out(self, prompt: int, index: int, piece: Completion) -> list[Json]:
         text, entries, reason = piece.text, list[Any](piece.logprobs or []), piece.finish_reason
@@ -78,21 +86,30 @@ class TextReply(Reply):
             text, entries, reason = "", [], "length"
         if piece.prompt_logprobs:
             self._prompt_scores[prompt] = piece.prompt_logprobs
-        if self._echoes and index not in self._offsets:
-            text = self._echoes[prompt].text + text
-            entries = self._prompt_scores.get(prompt, []) + entries
-        offset = self._offsets.setdefault(index, 0)
-        choice: Json = {"text": text, "logprobs": None, "finish_reason": reason}
-        if piece.logprobs is not None:
-            rows = []
-            for entry in entries:
-                token, score = _own(entry) if entry else (self._echoes[prompt].first_token, None)
-                others = entry and _by_text(entry)
-                rows.append((token, score, others, offset))
-                offset += len(token)
-            names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-            choice["logprobs"] = {name: [row[i] for row in rows] for i, name in enumerate(names)}
-            self._offsets[index] = offset
+        echo, placed = self._echoes[prompt] if self._echoes else Echo("", "", 0), []
+        if is_first := index not in self._offsets:
+            self._offsets[index] = Offsets(len(echo.text))
+        choice: Json = {
+            "text": echo.text * is_first + text,
+            "logprobs": None,
+            "finish_reason": reason,
+        }
+        if piece.logprobs is None:
+            return [choice]
+
+        def with_bytes(entries: list[Any]) -> list[tuple[Alternatives | None, bytes]]:
+            return [(x, _own(x).data if x else echo.first_token.encode()) for x in entries]
+
+        if is_first:
+            scored = with_bytes(self._prompt_scores.get(prompt, []))
+            placed += Offsets[Alternatives | None]().place(echo.text, scored, last=True)
+        placed += self._offsets[index].place(text, with_bytes(entries), last=reason is not None)
+        choice["logprobs"] = {
+            "tokens": [_own(x).token if x else echo.first_token for x, _ in placed],
+            "token_logprobs": [x and _own(x).logprob for x, _ in placed],
+            "top_logprobs": [x and _by_text(x) for x, _ in placed],
+            "text_offset": [offset for _, offset in placed],
+        }
         return [choice]
 
 
@@ -110,7 +127,7 @@ class ChatReply(Reply):
         content, calls, reason = piece.text, list[Json](), piece.finish_reason
         if self.asked.tool_names:
             content, calls = reader.read(content, last=reason is not None)
-        if reason == "stop" and reader.num_calls:
+        if reason == "stop" and reader.has_whole_calls:
             reason = "tool_calls"
         choice: Json = {"logprobs": self._scores(piece), "finish_reason": reason}
         if not self.asked.stream:
@@ -129,35 +146,38 @@ class ChatReply(Reply):
         return [opening] * is_first + [choice | {"delta": delta}] * has_news
 
     def _scores(self, piece: Completion) -> Json | None:
-        def entry(token: str, score: float) -> Json:
-            data = None if "\ufffd" in token else list(token.encode())
-            return {"token": token, "logprob": score, "bytes": data}
+        def entry(score: _Score) -> Json:
+            return {"token": score.token, "logprob": score.logprob, "bytes": list(score.data)}
 
         if piece.logprobs is None:
             return None
         count = self.asked.options["logprobs"]
         content = [
-            entry(*_own(each)) | {"top_logprobs": [entry(*x) for x in _ranked(each)[:count]]}
+            entry(_own(each)) | {"top_logprobs": [entry(x) for x in _ranked(each)[:count]]}
             for each in piece.logprobs
         ]
         return {"content": content, "refusal": None}
 
 
-def _own(entry: Alternatives) -> tuple[str, float]:
+def _read_score(score: Json) -> _Score:
+    token = score["decoded_token"]
+    return _Score(token, max(score["logprob"], _LEAST), bytes(score.get("bytes") or token.encode()))
+
+
+def _own(entry: Alternatives) -> _Score:
     """The engine lists a token's own score first."""
-    return _ranked(dict([next(iter(entry.items()))]))[0]
+    return _read_score(next(iter(entry.values())))
 
 
-def _ranked(entry: Alternatives) -> list[tuple[str, float]]:
-    scores = sorted(entry.values(), key=lambda score: score["rank"])
-    return [(score["decoded_token"], max(score["logprob"], _LEAST)) for score in scores]
+def _ranked(entry: Alternatives) -> list[_Score]:
+    return [_read_score(x) for x in sorted(entry.values(), key=lambda score: score["rank"])]
 
 
 def _by_text(entry: Alternatives) -> dict[str, float]:
     """Of two tokens with one text, the likelier is kept."""
     scores: dict[str, float] = {}
-    for token, score in _ranked(entry):
-        scores.setdefault(token, score)
+    for score in _ranked(entry):
+        scores.setdefault(score.token, score.logprob)
     return scores
 
 

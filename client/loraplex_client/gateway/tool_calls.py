@@ -13,15 +13,21 @@ _OPEN, _CLOSE, _PYTHON = "<tool_call>", "</tool_call>", "<|python_tag|>"
 _ARGUMENTS = ("arguments", "parameters")
 
 
-def forced_schema(functions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """Of one call to any of those functions."""
-    calls, definitions = [], {}
+def call_schema(
+    functions: Mapping[str, Mapping[str, Any]], answer: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Of one call to any of those functions, or else of an `answer` with that schema."""
+    calls: list[dict[str, Any]] = []
+    definitions = {}
+    if answer is not None:
+        definitions["answer"] = _moved(answer, "#/$defs/answer")
+        calls.append({"$ref": "#/$defs/answer"})
     for index, (name, function) in enumerate(functions.items()):
         schema = function.get("parameters") or {"properties": {}}
         # Left open, a small model goes on inventing arguments.
-        closed = {"additionalProperties": False} if "properties" in schema else {}
+        closed = {"additionalProperties": False} if _lists_all(schema) else {}
         place = f"#/$defs/{index}"
-        definitions[str(index)] = _rebased({"type": "object", **closed, **schema}, place)
+        definitions[str(index)] = _moved({"type": "object", **closed, **schema}, place)
         members = {"name": {"const": name}, "arguments": {"$ref": place}}
         calls.append(
             {
@@ -32,6 +38,21 @@ def forced_schema(functions: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
             }
         )
     return {"anyOf": calls, "$defs": definitions}
+
+
+def _lists_all(schema: Mapping[str, Any]) -> bool:
+    """Whether its `properties` are all that it speaks of."""
+    properties, required = schema.get("properties"), schema.get("required")
+    return (
+        isinstance(properties, dict)
+        and schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref"))
+        and (not isinstance(required, list) or all(str(name) in properties for name in required))
+    )
+
+
+def _moved(schema: Mapping[str, Any], place: str) -> Any:
+    """An `$id` would make its references start from itself again."""
+    return _rebased({key: value for key, value in schema.items() if key != "$id"}, place)
 
 
 def _rebased(schema: Any, place: str) -> Any:
@@ -48,13 +69,21 @@ def _rebased(schema: Any, place: str) -> Any:
 class _Object:
     """Reads a JSON object a character at a time, for its name and the text of its arguments."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, tagged: bool) -> None:
+        self._tagged = tagged
         self.name: Any = None
         self.arguments = ""  # not yet taken
         self.has_arguments = self.has_others = self.is_done = self.is_broken = False
         self._depth, self._quoted, self._escaped = 0, False, False
         self._key: Any = None
         self._member = ""
+
+    @property
+    def has_call_shape(self) -> bool:
+        """Without tags it may be an ordinary answer in JSON, so more is asked of it."""
+        if self._tagged:
+            return self.has_arguments or (self.is_done and not self.has_others)
+        return self.has_arguments and not self.has_others
 
     def add(self, char: str) -> None:
         if self._quoted:
@@ -103,6 +132,10 @@ class CallReader:
         self._content = ""
         self._deltas: list[dict[str, Any]] = []
 
+    @property
+    def has_whole_calls(self) -> bool:
+        return self.num_calls > 0 and not self._is_call
+
     def read(self, text: str, *, last: bool) -> tuple[str, list[dict[str, Any]]]:
         """The new content, and OpenAI's deltas of the calls."""
         for char in text:
@@ -120,7 +153,7 @@ class CallReader:
         self._held += char
         word = self._held.lstrip().removeprefix(_PYTHON)
         if word == _OPEN or (word == "{" and not self._has_spoken):
-            self._object = _Object()
+            self._object = _Object(tagged=word == _OPEN)
             self._object.add("{" if word == "{" else " ")
         elif self.num_calls and word in (_CLOSE, ";"):
             self._held = ""
@@ -134,7 +167,7 @@ class CallReader:
         if not self._is_call:
             self._held += char
             is_tool = isinstance(found.name, str) and found.name in self._names
-            if is_tool and (found.has_arguments or (found.is_done and not found.has_others)):
+            if is_tool and found.has_call_shape:
                 self._begin(found.name)
             elif found.is_done or found.is_broken or (found.name is not None and not is_tool):
                 self._object = None

@@ -1,6 +1,7 @@
 """Adds, replaces and removes adapters in the folder that the engines serve from."""
 
 import asyncio
+import contextlib
 import ctypes
 import errno
 import os
@@ -61,6 +62,9 @@ async def remove(root: Path, name: str) -> None:
         raise NotFoundError(f"no adapter {name!r} in the adapter folder") from None
     except OSError as error:
         raise LoraplexError(f"cannot remove {name!r}: {error.strerror}") from None
+    with contextlib.suppress(OSError):  # an empty folder would keep its name from an adapter
+        for parent in Path(name).parents[:-1]:
+            (root / parent).rmdir()
     await asyncio.to_thread(_delete, hidden)
 
 

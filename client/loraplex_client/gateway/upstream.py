@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import glob
 import json
 import time
 from collections.abc import AsyncGenerator
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from loraplex_client import inputs, repository
@@ -26,6 +28,10 @@ class Target(NamedTuple):
     adapter: str | None
     caller: Caller
 
+    @property
+    def patterns(self) -> list[str] | None:
+        return self.caller.patterns_on(self.model)
+
 
 class Upstream:
     def __init__(self, url: str) -> None:
@@ -33,16 +39,20 @@ class Upstream:
         self._facts: dict[str, dict[str, Any]] = {}  # kept, so that a name's meaning stays
         self._ready: set[str] = set()
         self._asked = -_FRESH_SECONDS
-        self._lock = asyncio.Lock()
+        self._refreshing: asyncio.Task[None] | None = None
 
     async def models(self, *, fresh: bool = False) -> dict[str, dict[str, Any]]:
         """The Loraplex models that are ready, with their facts."""
-        async with self._lock:
-            if fresh or not self._ready or time.monotonic() - self._asked > _FRESH_SECONDS:
-                try:
-                    await asyncio.wait_for(self._refresh(), _ASK_SECONDS)
-                except TimeoutError:
-                    raise UnavailableError("the server does not answer") from None
+        if fresh or not self._ready or time.monotonic() - self._asked > _FRESH_SECONDS:
+            # Callers share one question, so that they do not time out one after another.
+            if self._refreshing is None or self._refreshing.done():
+                self._refreshing = asyncio.create_task(
+                    asyncio.wait_for(self._refresh(), _ASK_SECONDS)
+                )
+            try:
+                await asyncio.shield(self._refreshing)
+            except TimeoutError:
+                raise UnavailableError("the server does not answer") from None
         if not self._ready:
             raise UnavailableError("the server has no Loraplex model ready")
         return {name: self._facts[name] for name in sorted(self._ready)}
@@ -54,6 +64,8 @@ class Upstream:
         """With several models an adapter is MODEL/NAME, or just NAME if only one model has it."""
         models = await self.models()
         if target := self.split(name, caller):
+            if name and target.adapter is None and len(self._facts) == 1:
+                await self._refuse_clash(target, name)
             return target
         if name is None:
             raise InvalidArgumentError(f"model is required: one of {', '.join(models)}")
@@ -85,22 +97,31 @@ class Upstream:
 
     async def ask(self, target: Target, op: str, **arguments: Any) -> dict[str, Any]:
         """A control about that adapter, as its caller sees it."""
-        naming = {"adapter_id": target.adapter, "adapter_patterns": target.caller.patterns}
+        naming = {"adapter_id": target.adapter, "adapter_patterns": target.patterns}
         return await self._control(target.model, op, **naming, **arguments)
 
     def generate(
         self, target: Target, prompt: Any, stream: bool, options: dict[str, Any]
     ) -> AsyncGenerator[Tensors, None]:
-        caller = target.caller
         own = {
-            "cache_salt": caller.salt(options.get("cache_salt")),
-            "adapter_patterns": caller.patterns,
+            "cache_salt": target.caller.salt(options.get("cache_salt")),
+            "adapter_patterns": target.patterns,
         }
         request = inputs.generation_inputs(prompt, target.adapter, stream, **options | own)
         return self._transport.call(request, target.model)
 
     async def close(self) -> None:
         await self._transport.close()
+
+    async def _refuse_clash(self, target: Target, name: str) -> None:
+        if target.patterns is None or any(fnmatchcase(name, x) for x in target.patterns):
+            listing = await self._control(
+                target.model, "adapters", adapter_patterns=[glob.escape(name)]
+            )
+            if any(entry.get("tier") != "base" for entry in listing["adapters"]):
+                raise InvalidArgumentError(
+                    f"{name!r} names both the base model and an adapter: rename one of them"
+                )
 
     async def _control(self, model: str, op: str, **arguments: Any) -> dict[str, Any]:
         call = self._transport.call(inputs.control_inputs(op, **arguments), model)

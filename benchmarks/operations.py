@@ -26,7 +26,8 @@ async def first_token(client: AsyncClient) -> float:
     return time.perf_counter() - start
 
 
-async def under_load(url: str) -> None:
+async def under_load(url: str) -> bool:
+    """Whether both targets are met."""
     async with AsyncClient(url) as client:
         tasks: list[asyncio.Task[object]] = []
 
@@ -70,6 +71,7 @@ async def under_load(url: str) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        return flooded <= 3 * quiet and max(refusals) <= 0.1
 
 
 def recovery(url: str, number: signal.Signals) -> float:
@@ -89,10 +91,14 @@ def main() -> None:
         with local_server(
             MODEL, Path(scratch), "--device=cpu", f"--max-queue={MAX_QUEUE}"
         ) as server:
-            asyncio.run(under_load(server.url))
+            is_met = asyncio.run(under_load(server.url))
             time.sleep(3)
             for fault, number in (("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP)):
-                print(f"engine {fault}: back in {recovery(server.url, number):.0f} s (target: 60)")
+                seconds = recovery(server.url, number)
+                print(f"engine {fault}: back in {seconds:.0f} s (target: 60)")
+                is_met &= seconds <= 60
+    if not is_met:
+        raise SystemExit("A target was missed.")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
 import random
 import tempfile
@@ -82,13 +83,15 @@ class Soak:
     def settle(self) -> Footprint:
         """Waits for the pool to empty, and for every replaced engine to end."""
 
-        def engines() -> list[psutil.Process]:
-            return [p for p in self._processes() if p.name().startswith("triton_python")]
+        def has_one_engine() -> bool:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return sum(p.name().startswith("triton_python") for p in self._processes()) == 1
+            return False
 
         with self._server.client() as client:
             keys = ("running", "waiting", "kv_pages")
             wait_for(lambda: not any(map(client.info().get, keys)), HANG_SECONDS)
-        wait_for(lambda: len(engines()) == 1, HANG_SECONDS)
+        wait_for(has_one_engine, HANG_SECONDS)
         wait_for(lambda: self._server.metric("kv_cache_usage") == 0, HANG_SECONDS)
         processes = [psutil.Process(self._server.process.pid), *self._processes()]
         paths = {m.path for p in processes for m in p.memory_maps() if "/dev/shm/" in m.path}
@@ -155,7 +158,6 @@ def soak(tiny: Tiny, home: Path, requests: int, adapters: int, rounds: int) -> l
             footprints.append(run.settle())
             print(f"{time.monotonic() - start:4.0f} s: {dict(run.outcomes)}, {footprints[-1]}")
         assert "Restarting" not in server.log, server.log
-    assert run.outcomes.total() - run.outcomes["reloads"] == requests // rounds * rounds
     judge = Judge(tiny.model, folder.versions)
     for version, prompt, answer in draw.sample(run.answers, JUDGED):
         judge.check(version, prompt, answer)

@@ -1,7 +1,14 @@
 """gRPC, through tritonclient's stubs. Each request has its own stream on a shared channel,
-because gRPC cancels whole streams."""
+because gRPC cancels whole streams.
 
-from collections.abc import AsyncGenerator, Generator, Iterator
+Triton 2.51 can leak a cancelled request, and with it the model, if that is the first on its stream
+or the stream is half closed. So a stream opens with an empty request, whose refusal is skipped, and
+stays open until the last response.
+"""
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +30,7 @@ _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
 ]
 _INDEX = service_pb2.RepositoryIndexRequest()
+_OPENER = service_pb2.ModelInferRequest(id="opener")
 
 
 class GrpcTransport:
@@ -32,11 +40,20 @@ class GrpcTransport:
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
     def call(self, inputs: Inputs, model: str = "") -> Generator[Tensors, None, None]:
-        call = self._stub.ModelStreamInfer(
-            iter([_request(model or self._model, inputs)]), self._timeout
-        )
+        request, ended = _request(model or self._model, inputs), threading.Event()
+
+        def requests() -> Iterator[Any]:
+            yield from (_OPENER, request)
+            ended.wait()
+
+        call = self._stub.ModelStreamInfer(requests(), self._timeout)
+        call.add_done_callback(lambda _: ended.set())
         try:
             for response in call:
+                if response.infer_response.id == _OPENER.id:
+                    continue
+                if _is_last(response):
+                    ended.set()
                 yield _tensors(response)
         except grpc.RpcError as error:
             raise _failure(self._address, error) from None
@@ -76,10 +93,21 @@ class AsyncGrpcTransport:
         return self._made_stub
 
     async def call(self, inputs: Inputs, model: str = "") -> AsyncGenerator[Tensors, None]:
-        requests = iter([_request(model or self._model, inputs)])
-        call = self._stub.ModelStreamInfer(requests, timeout=self._timeout)
+        request, ended = _request(model or self._model, inputs), asyncio.Event()
+
+        async def requests() -> AsyncIterator[Any]:
+            yield _OPENER
+            yield request
+            await ended.wait()
+
+        call = self._stub.ModelStreamInfer(requests(), timeout=self._timeout)
+        call.add_done_callback(lambda _: ended.set())
         try:
             async for response in call:
+                if response.infer_response.id == _OPENER.id:
+                    continue
+                if _is_last(response):
+                    ended.set()
                 yield _tensors(response)
         except grpc.RpcError as error:
             raise _failure(self._address, error) from None
@@ -124,6 +152,10 @@ def _request(model: str, inputs: Inputs) -> Any:
         request.inputs.add(name=name, datatype=datatype, shape=(1, len(items)))
         request.raw_input_contents.append(data)
     return request
+
+
+def _is_last(response: Any) -> bool:
+    return response.infer_response.parameters["triton_final_response"].bool_param
 
 
 def _tensors(response: Any) -> Tensors:

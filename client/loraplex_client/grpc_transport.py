@@ -1,15 +1,11 @@
 """gRPC, through tritonclient's stubs. Each request has its own stream on a shared channel,
-because gRPC cancels whole streams.
-
-Triton 2.51 can leak a cancelled request, and with it the model, if that is the first on its stream
-or the stream is half closed. So a stream opens with an empty request, whose refusal is skipped, and
-stays open until the last response.
-"""
+because gRPC cancels whole streams."""
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
-from contextlib import contextmanager
+import uuid
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import aclosing, closing, contextmanager
 from typing import Any
 
 import grpc
@@ -18,6 +14,7 @@ from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
 from tritonclient.utils import serialize_byte_tensor
 
 from loraplex_client.errors import LoraplexError, UnreachableError, error_from_message
+from loraplex_client.grpc_calls import async_responses, responses
 from loraplex_client.inputs import Inputs, is_loopback
 from loraplex_client.repository import control_error
 from loraplex_client.results import Tensors
@@ -30,7 +27,6 @@ _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
 ]
 _INDEX = service_pb2.RepositoryIndexRequest()
-_OPENER = service_pb2.ModelInferRequest(id="opener")
 
 
 class GrpcTransport:
@@ -38,27 +34,16 @@ class GrpcTransport:
         self._address, self._model, self._timeout = address, model, timeout
         self._channel = grpc.insecure_channel(address, _options(address))
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._leaving: set[threading.Thread] = set()
 
     def call(self, inputs: Inputs, model: str = "") -> Generator[Tensors, None, None]:
-        request, ended = _request(model or self._model, inputs), threading.Event()
-
-        def requests() -> Iterator[Any]:
-            yield from (_OPENER, request)
-            ended.wait()
-
-        call = self._stub.ModelStreamInfer(requests(), self._timeout)
-        call.add_done_callback(lambda _: ended.set())
+        request = _request(model or self._model, inputs)
         try:
-            for response in call:
-                if response.infer_response.id == _OPENER.id:
-                    continue
-                if _is_last(response):
-                    ended.set()
-                yield _tensors(response)
+            with closing(responses(self._stub, request, self._timeout, self._leaving)) as call:
+                for response in call:
+                    yield _tensors(response)
         except grpc.RpcError as error:
             raise _failure(self._address, error) from None
-        finally:
-            call.cancel()
 
     def is_ready(self) -> bool:
         try:
@@ -76,6 +61,8 @@ class GrpcTransport:
             _control(self._stub, model, load, self._timeout)
 
     def close(self) -> None:
+        for thread in list(self._leaving):
+            thread.join()
         self._channel.close()
 
 
@@ -83,6 +70,7 @@ class AsyncGrpcTransport:
     def __init__(self, address: str, model: str, timeout: float | None) -> None:
         self._address, self._model, self._timeout = address, model, timeout
         self._channel: Any = None
+        self._leaving: set[asyncio.Task[None]] = set()
 
     @property
     def _stub(self) -> Any:
@@ -93,26 +81,14 @@ class AsyncGrpcTransport:
         return self._made_stub
 
     async def call(self, inputs: Inputs, model: str = "") -> AsyncGenerator[Tensors, None]:
-        request, ended = _request(model or self._model, inputs), asyncio.Event()
-
-        async def requests() -> AsyncIterator[Any]:
-            yield _OPENER
-            yield request
-            await ended.wait()
-
-        call = self._stub.ModelStreamInfer(requests(), timeout=self._timeout)
-        call.add_done_callback(lambda _: ended.set())
+        request = _request(model or self._model, inputs)
+        call = async_responses(self._stub, request, self._timeout, self._leaving)
         try:
-            async for response in call:
-                if response.infer_response.id == _OPENER.id:
-                    continue
-                if _is_last(response):
-                    ended.set()
-                yield _tensors(response)
+            async with aclosing(call):
+                async for response in call:
+                    yield _tensors(response)
         except grpc.RpcError as error:
             raise _failure(self._address, error) from None
-        finally:
-            call.cancel()
 
     async def is_ready(self) -> bool:
         try:
@@ -130,6 +106,7 @@ class AsyncGrpcTransport:
             await _control(self._stub, model, load, self._timeout)
 
     async def close(self) -> None:
+        await asyncio.gather(*self._leaving, return_exceptions=True)
         if self._channel is not None:
             await self._channel.close()
 
@@ -139,7 +116,7 @@ def _options(address: str) -> list[tuple[str, int]]:
 
 
 def _request(model: str, inputs: Inputs) -> Any:
-    request = service_pb2.ModelInferRequest(model_name=model)
+    request = service_pb2.ModelInferRequest(model_name=model, id=uuid.uuid4().hex)
     for name, value in inputs.items():
         items = value if isinstance(value, list) else [value]
         if isinstance(items[0], str | bytes):
@@ -152,10 +129,6 @@ def _request(model: str, inputs: Inputs) -> Any:
         request.inputs.add(name=name, datatype=datatype, shape=(1, len(items)))
         request.raw_input_contents.append(data)
     return request
-
-
-def _is_last(response: Any) -> bool:
-    return response.infer_response.parameters["triton_final_response"].bool_param
 
 
 def _tensors(response: Any) -> Tensors:

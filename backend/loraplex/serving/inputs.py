@@ -29,7 +29,11 @@ class Control:
     fields: dict[str, Any]
 
 
-def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request | Control:
+class Cancel:
+    """Ends the open requests that have this one's id."""
+
+
+def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request | Control | Cancel:
     """`parameters` is the request's parameters as JSON. The result shares no memory with Triton."""
     for name, tensor in tensors.items():
         if len(tensor) != 1:
@@ -38,6 +42,9 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
             )
         _check_size(name, sum(map(len, tensor.flat)) if tensor.dtype == object else tensor.nbytes)
     _check_size("sampling_parameters", len(parameters))
+    fields = parse_object(parameters or "{}", "the request's parameters")
+    if fields.get("cancel") is True:
+        return Cancel()
     if ("chunks" in tensors) != ("chunk_types" in tensors):
         raise InvalidArgumentError("chunks and chunk_types go together: give both")
     given = [name for name in (*_PROMPTS, "control") if name in tensors]
@@ -60,7 +67,7 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
         return Control(parse_object(control, "control"))
     messages, tools = text("messages"), text("tools")
     lists = [tensors[name][0].tolist() for name in ("chunks", "chunk_types") if name in tensors]
-    sampling = _merge_sampling(text("sampling_parameters"), parameters)
+    sampling = _merge_sampling(text("sampling_parameters"), fields)
     variables = sampling.pop("chat_template_kwargs", None)
     if isinstance(variables, str):
         variables = parse_json(variables, "chat_template_kwargs")
@@ -100,9 +107,9 @@ def read_patterns(value: Any) -> list[str] | None:
     return patterns
 
 
-def _merge_sampling(tensor: str | None, parameters: str) -> dict[str, Any]:
+def _merge_sampling(tensor: str | None, parameters: Mapping[str, Any]) -> dict[str, Any]:
     sampling = parse_object(tensor or "{}", "sampling_parameters")
-    for key, value in parse_object(parameters or "{}", "the request's parameters").items():
+    for key, value in parameters.items():
         if key.startswith("triton_"):
             continue  # reserved for Triton's own use
         if sampling.get(key) not in (None, value):

@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -21,7 +22,7 @@ from loraplex.errors import (
 from loraplex.ranks.resources import worker_pool
 from loraplex.serving.contract import UNLOADING
 from loraplex.serving.control import answer_control
-from loraplex.serving.inputs import Control, read_request
+from loraplex.serving.inputs import Cancel, Control, read_request
 from loraplex.serving.metrics import Metrics
 from loraplex.serving.placement import Placement
 from loraplex.serving.responder import Channel, Responder
@@ -75,16 +76,23 @@ class Instance:
         try:
             try:
                 tensors = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
+                parameters = _read_text(triton_request.parameters, "parameters")
                 if self._placement.speaks_vllm:
-                    call = VllmCall(tensors, _parameters(triton_request), self._image_placeholder)
+                    call = VllmCall(tensors, parameters, self._image_placeholder)
                     key, channel.arrays = call.request, call.arrays
                 else:
-                    key = read_request(tensors, _parameters(triton_request))
+                    key = read_request(tensors, parameters)
+                if not isinstance(key, Cancel):
+                    channel.request_id = _read_text(triton_request.request_id, "id")
                 if isinstance(key, Request):
                     channel.stream, channel.work = key.stream, work_of(key)
             finally:
                 self._responder.open(key, channel)
-            if not self.is_ready:
+            if isinstance(key, Cancel):
+                if not (request_id := _read_text(triton_request.request_id, "id")):
+                    raise InvalidArgumentError("cancel needs the id of the request to end")
+                self._responder.cancel(key, request_id)
+            elif not self.is_ready:
                 self._responder.reply(key, self.failure or UnavailableError(_STOPPING))
             elif isinstance(key, Request):
                 self._engine.submit(key)
@@ -164,8 +172,8 @@ class Instance:
             self._engine.abort(key)
 
 
-def _parameters(triton_request: Any) -> str:
+def _read_text(read: Callable[[], str], name: str) -> str:
     try:
-        return triton_request.parameters()
+        return read()
     except UnicodeDecodeError:
-        raise InvalidArgumentError("the request's parameters are not valid UTF-8") from None
+        raise InvalidArgumentError(f"the request's {name} must be valid UTF-8") from None

@@ -6,6 +6,7 @@ freed memory, and that each gets exactly one final flag, which Triton does not a
 """
 
 import contextlib
+import json
 import logging
 import queue
 import threading
@@ -39,6 +40,7 @@ class Channel:
 
     sender: Any
     requested: frozenset[str]
+    request_id: str = ""
     stream: bool = False
     work: int = 0
     arrays: Callable[[Sequence[Output], frozenset[str]], dict[str, np.ndarray]] = output_arrays
@@ -57,8 +59,13 @@ class _Reply(NamedTuple):
     answer: str | LoraplexError
 
 
+class _Cancel(NamedTuple):
+    key: object
+    request_id: str
+
+
 _Body = Sequence[Output] | str | LoraplexError
-_Message = _Open | _Reply | list[Update] | LoraplexError | None
+_Message = _Open | _Reply | _Cancel | list[Update] | LoraplexError | None
 
 
 class Responder:
@@ -80,6 +87,10 @@ class Responder:
     def reply(self, key: object, answer: str | LoraplexError) -> None:
         """Ends a request with one text, or with an error."""
         self._inbox.put(_Reply(key, answer))
+
+    def cancel(self, key: object, request_id: str) -> None:
+        """Ends the requests with that id, and answers `key` with whether there were any."""
+        self._inbox.put(_Cancel(key, request_id))
 
     def post(self, updates: list[Update]) -> None:
         self._inbox.put(updates)
@@ -117,6 +128,8 @@ class Responder:
                     self._channels[message.key] = message.channel
                 elif isinstance(message, _Reply):
                     self._finish(message.key, message.answer)
+                elif isinstance(message, _Cancel):
+                    self._cancel_by_id(*message)
                 elif isinstance(message, LoraplexError):
                     self._failed = dict.fromkeys(self._channels, message) | self._failed
                 elif message is not None:
@@ -153,9 +166,18 @@ class Responder:
         for key, channel in list(islice(self._channels.items(), _POLLS_AT_ONCE)):
             self._channels.move_to_end(key)
             if channel.sender.is_cancelled():
-                channel.is_cancelled = True
-                self._on_cancel(key)
-                self._finish(key, CancelledError("the caller left"))
+                self._cancel(key)
+
+    def _cancel_by_id(self, asker: object, request_id: str) -> None:
+        keys = [key for key, channel in self._channels.items() if channel.request_id == request_id]
+        for key in keys:
+            self._cancel(key)
+        self._send(asker, json.dumps(bool(keys)), True)
+
+    def _cancel(self, key: object) -> None:
+        self._channels[key].is_cancelled = True
+        self._on_cancel(key)
+        self._finish(key, CancelledError("the caller left"))
 
     def _finish(self, key: object, answer: str | LoraplexError) -> None:
         if isinstance(answer, str):

@@ -51,7 +51,8 @@ class VllmCall:
         if "sampling_parameters" in tensors:
             parameters = ""  # that backend then ignores them, and its clients send both
         request = read_request({name: tensor[None] for name, tensor in tensors.items()}, parameters)
-        assert isinstance(request, Request)  # the config has no `control`
+        if not isinstance(request, Request):
+            raise InvalidArgumentError("this model cannot cancel by id: cancel the stream")
         sampling = _read_sampling(request.sampling)
         self._lists_logprobs = sampling.get("logprobs") is not None
         if "cumulative_logprob" in self._wanted and not self._lists_logprobs:

@@ -26,9 +26,13 @@ def _seconds(run: Callable[[], object], repeats: int) -> float:
 
 
 def measure() -> Rates:
-    """Reading is the quickest of three ways to do it."""
+    """Each is the quickest of several ways. MKL's sgemm runs at half speed on AMD's CPUs."""
     a, b, out = torch.rand(3, 2048, 2048)
-    flops = 2 * 2048**3 / _seconds(lambda: torch.mm(a, b, out=out), 20)
+    products = [lambda: torch.mm(a, b, out=out)]
+    if torch.backends.mkldnn.is_available():
+        packed = a.to_mkldnn(), b.to_mkldnn()
+        products.append(lambda: torch.nn.functional.linear(*packed))
+    flops = 2 * 2048**3 / min(_seconds(product, 20) for product in products)
     data = reserve(2**30).view(torch.float32).fill_(1).view(-1, 2**16)
     ways = (data.sum, lambda: data @ data[0], lambda: data[:, 0] @ data)
     return Rates(flops, data.nbytes / min(_seconds(way, 5) for way in ways))

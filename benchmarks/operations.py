@@ -31,11 +31,12 @@ async def under_load(url: str) -> bool:
     async with AsyncClient(url) as client:
         tasks: list[asyncio.Task[object]] = []
 
+        def send(count: int) -> None:
+            asks = (client.generate(fresh_prompt(8), NAMES[0], **LONG) for _ in range(count))
+            tasks.extend(map(asyncio.create_task, asks))
+
         async def flood(total: int) -> None:
-            for _ in range(total - len(tasks)):
-                tasks.append(
-                    asyncio.create_task(client.generate(fresh_prompt(8), NAMES[0], **LONG))
-                )
+            send(total - len(tasks))
             while (info := await client.info())["running"] < FULL_BATCH or (
                 info["running"] + info["waiting"] < total
             ):
@@ -58,7 +59,9 @@ async def under_load(url: str) -> bool:
         )
         print(f" requests of another adapter: {flooded / quiet:.1f} times (target: 3)")
 
-        await flood(FULL_BATCH + 1 + MAX_QUEUE)
+        while not any(task.done() and task.exception() for task in tasks):
+            send(20)
+            await asyncio.sleep(0.5)
         refusals = []
         for _ in range(20):
             start = time.perf_counter()

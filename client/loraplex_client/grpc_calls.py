@@ -36,9 +36,10 @@ def responses(
             # The collector may close this on any thread, gRPC's own included, so it cannot wait.
             thread = threading.Thread(target=_withdraw, args=(stub, request, call), daemon=True)
             if not sys.is_finalizing():
-                thread.start()
-                leaving.difference_update([old for old in list(leaving) if not old.is_alive()])
-                leaving.add(thread)
+                with suppress(RuntimeError):  # Python 3.12 starts no thread in an exit handler
+                    thread.start()
+                    leaving.difference_update([old for old in list(leaving) if not old.is_alive()])
+                    leaving.add(thread)
 
 
 def _drain(call: Any) -> None:

@@ -9,6 +9,7 @@ from tests.support.engines import (
     check_staggered,
     greedy,
     make_engine,
+    ready_on_submit,
     run_staggered,
 )
 from tests.support.judge import TOLERANCE, Judge
@@ -26,7 +27,7 @@ def mixed_requests(lengths=(3, 47, 17, 140, 1, 32), tokens=20):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_staggered_mixed_batches(zoo, family):
-    with make_engine(zoo[family], max_batch_tokens=40) as engine:
+    with make_engine(zoo[family], max_batch_tokens=40) as engine, ready_on_submit(engine):
         check_staggered(engine, zoo[family].judge, mixed_requests())
         assert engine.info()["most_adapters_in_a_step"] >= 3
 

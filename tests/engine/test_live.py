@@ -12,7 +12,7 @@ from loraplex import InvalidArgumentError, NotFoundError
 from loraplex.adapters import reader
 from loraplex.adapters.files import SETTLE_SECONDS
 from loraplex.kernels.tiling import TiledAdapter
-from tests.support.engines import check_staggered, greedy, make_engine, step_until
+from tests.support.engines import check_staggered, greedy, make_engine, ready_on_submit, step_until
 from tests.support.folders import edit_config
 from tests.support.tiny import random_prompt
 
@@ -136,7 +136,8 @@ def test_a_preempted_request_finishes_on_its_version_after_the_files_are_gone(ti
         old, young = greedy(random_prompt(9), None, 300), greedy(PROMPT, "x", 250)
         engine.submit(old)
         step_until(engine, lambda _: engine.info()["running"] == 1)
-        engine.submit(young)
+        with ready_on_submit(engine):
+            engine.submit(young)
         step_until(engine, lambda _: engine.info()["preemptions"])
         shutil.rmtree(live.adapters / "x")
         settle()
@@ -194,10 +195,12 @@ def test_a_waiting_requests_adapter_is_prefetched(tiny):
 @pytest.mark.parametrize("room", [{"memory": "330KiB"}, {"host_cache": "230KiB"}], ids=str)
 def test_a_cold_adapters_wait_is_bounded_however_busy_another_is(tiny, room):
     with make_engine(tiny, **room) as engine:
-        cold = greedy([5], "wide")
+        cold, versions = greedy([5], "wide"), engine._parts.adapters.store._latest
         for turn in range(150):
             engine.submit(cold if turn == 20 else greedy([5], "full", 10))
             time.sleep(0.003)
+            while any(version.loading for version in list(versions.values())):
+                time.sleep(0.003)  # turns count the wait for room, and not the disk's time
             if any(update.request is cold and update.outputs for update in engine.step()):
                 break
         assert 20 < turn < 149

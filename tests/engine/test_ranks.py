@@ -59,11 +59,10 @@ def test_mixed_adapters_under_eviction_and_preemption(tiny):
     memory = 280 * 2**10 * (1 if torch.cuda.device_count() > 1 else 2)
     with make_engine(tiny, tensor_parallel=2, memory=memory, host_cache="400KiB") as engine:
         check_staggered(engine, tiny.judge, requests)
-        info = engine.info()
-        assert info["preemptions"] > 0
-        assert info["adapter_loads"] > 4
+        assert engine.info()["preemptions"] > 0
         again = [engine.generate([greedy([5, 6], name)]) for name in ("full", "wide", "full")]
         assert again[0] == again[2]
+        assert engine.info()["adapter_loads"] > 4
 
 
 def test_each_rank_holds_half_and_plain_lora_adds_no_collective(tiny, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from loraplex import InvalidArgumentError
 from tests.support.engines import DEVICE, check_staggered, greedy, make_engine
 from tests.support.tiny import VOCAB, random_prompt
-from tests.support.variants import CASES, MIXES, VARIANTS, check_together
+from tests.support.variants import CASES, MIXES, VARIANTS, check_as_they_load, check_together
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -22,13 +22,13 @@ def test_all_variants_in_one_batch(variants, family):
     tiny = variants(family, CASES[family])
     with make_engine(tiny, memory="32MiB") as engine:
         check_together(engine, tiny, [*CASES[family], None], 40)
-        assert engine.info()["most_adapters_in_a_step"] > len(CASES[family]) // 2
+        assert engine.info()["most_adapters_in_a_step"] == len(CASES[family])
 
 
 def test_variants_under_eviction_and_preemption(variants):
     tiny = variants("llama", VARIANTS)
     with make_engine(tiny, memory="520KiB", host_cache="1MiB", max_batch_tokens=20) as engine:
-        check_together(engine, tiny, [*VARIANTS, *VARIANTS], 100)
+        check_as_they_load(engine, tiny, [*VARIANTS, *VARIANTS], 100)
         assert engine.info()["preemptions"] > 0
 
 

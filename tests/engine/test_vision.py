@@ -16,6 +16,7 @@ from tests.support.engines import (
     HALF_DTYPES,
     greedy,
     make_engine,
+    ready_on_submit,
     run_staggered,
     step_until,
 )
@@ -56,7 +57,8 @@ def test_each_family_with_chunks_that_end_inside_an_image(vision_zoo, family, ra
     cases = [(parts, name) for parts in PROMPTS for name in (None, "all", "text")]
     with make_engine(tiny, max_batch_tokens=7, tensor_parallel=ranks) as engine:
         check_all(engine, tiny, cases)
-        check_all(engine, tiny, [([A], name) for name in ("all", "text", None)], 30)
+        with ready_on_submit(engine):
+            check_all(engine, tiny, [([A], name) for name in ("all", "text", None)], 30)
         assert engine.info()["most_adapters_in_a_step"] == 2
 
 

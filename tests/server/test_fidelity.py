@@ -46,6 +46,8 @@ def test_smollm2_from_the_checked_in_repository():
     with Server.stock("model_repository") as server, server.client() as client:
         if client.info()["device"] != "cpu":
             pytest.skip("the tolerance is for fp32, and a GPU serves this model in bf16")
+        for name in ("json", "newsflash"):  # or one might still be loading when the others end
+            client.generate([5], name, max_tokens=1)
         check_traffic(server, Judge(SMOLLM2, Path("examples/adapters")), requests)
         assert client.info()["most_adapters_in_a_step"] == 3
         answer = client.generate(chat, "json", temperature=0)

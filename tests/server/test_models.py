@@ -121,6 +121,8 @@ def test_each_model_has_its_own_aliases_template_and_budget(zoo, several, scheme
 def test_baichuan_equals_its_publishers_code_in_one_batch(several, model):
     async def run():
         async with several.async_client(model=model) as client:
+            for name in {case["adapter_id"] for case in RECORDED}:  # loading may outlast the filler
+                await client.generate([5], name, max_tokens=1)
             # It keeps the engine busy, so that the others meet in one batch however they arrive.
             async with client.stream([5], "all-linear", max_tokens=500, **GREEDY) as filler:
                 await anext(filler)

@@ -1,6 +1,9 @@
 """Engines and kernels for tests, on the GPU where there is one."""
 
+import threading
 import time
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
@@ -33,6 +36,20 @@ def make_engine(tiny, **settings):
 def greedy(prompt, adapter=None, max_tokens=8, stream=False, **sampling):
     sampling = GREEDY | {"max_tokens": max_tokens} | sampling
     return Request(input_ids=prompt, adapter=adapter, sampling=sampling, stream=stream)
+
+
+@contextmanager
+def ready_on_submit(engine):
+    """Makes `submit` wait for the worker threads, so that requests meet however slow those are."""
+    start = engine._intake.start
+
+    def start_and_wait(request, sampling, name, claim, report):
+        ready = threading.Event()
+        start(request, sampling, name, claim, lambda outcome: (report(outcome), ready.set()))
+        assert ready.wait(60)
+
+    with mock.patch.object(engine._intake, "start", start_and_wait):
+        yield
 
 
 def step_until(engine, condition):

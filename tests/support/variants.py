@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.support.engines import greedy
+from tests.support.engines import greedy, ready_on_submit
 from tests.support.judge import TOLERANCE
 from tests.support.tiny import VOCAB, save_adapter
 
@@ -150,6 +150,11 @@ def check_prompt_scores(tiny, request, output):
 
 
 def check_together(engine, tiny, names, tokens):
+    with ready_on_submit(engine):
+        check_as_they_load(engine, tiny, names, tokens)
+
+
+def check_as_they_load(engine, tiny, names, tokens):
     requests = [request_for(tiny, name, tokens) for name in names]
     for request, (output,) in zip(requests, engine.generate(requests), strict=True):
         tiny.judge.check(request.adapter, request.input_ids, output)

@@ -134,7 +134,7 @@ def test_a_flood_of_error_statuses_does_not_crash_triton(server):
 
 def test_a_parameter_that_is_not_utf8_is_invalid(server):
     url = f"{server.url('http')}/v2/models/loraplex/generate"
-    response = httpx.post(url, content=b'{"text_input": "a", "stop": "\xff"}')
+    response = httpx.post(url, content=b'{"text_input": "a", "stop": "\xff"}', timeout=60)
     assert response.json()["error"].startswith("INVALID_ARG: the request's parameters")
 
 

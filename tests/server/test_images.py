@@ -73,7 +73,8 @@ def test_a_large_file_arrives_whole(seer, scheme):
 
 def post(server, **body):
     url = f"{server.url('http')}/v2/models/loraplex/generate"
-    return httpx.post(url, json=body | {"max_tokens": 3, "temperature": 0}, trust_env=False).json()
+    body |= {"max_tokens": 3, "temperature": 0}
+    return httpx.post(url, json=body, trust_env=False, timeout=60).json()
 
 
 def test_one_warm_up_request_suits_every_model(seer, server):

@@ -34,6 +34,10 @@ def test_counters_follow_the_requests(watched):
         info = client.info()
     wait_for(lambda: watched.metric("requests_total", adapter="(other)", outcome="NOT_FOUND"))
     wait_for(lambda: watched.metric("step_seconds_count") == info["steps"])
+    # These totals come from a snapshot that may be a round older than the counts above.
+    wait_for(lambda: watched.metric("adapter_loads_total") == info["adapter_loads"])
+    pool = info["pages"] * info["page_bytes"]
+    wait_for(lambda: watched.metric("pool_bytes") == pool)
     for name, labels, value in [
         ("requests_total", {"adapter": "full", "outcome": "ok"}, 2),
         ("requests_total", {"adapter": "(mix)"}, 1),
@@ -44,7 +48,6 @@ def test_counters_follow_the_requests(watched):
         ("first_token_seconds_count", {}, 6),
         ("between_tokens_seconds_count", {}, 6),
         ("step_adapters_bucket", {"le": "2"}, info["steps"]),
-        ("pool_bytes", {}, info["pages"] * info["page_bytes"]),
     ]:
         assert watched.metric(name, **labels) == value, name
     assert watched.metric("adapter_evictions_total", tier="pool") > 0

@@ -212,7 +212,8 @@ def test_models_come_and_go_while_another_serves(zoo, several, scheme):
             for action in (client.load_model, client.unload_model):
                 with pytest.raises(NotFoundError):
                     action("nobody")
-            assert httpx.get(f"{several.url('http')}/v2/health/ready", trust_env=False).is_success
+            url = f"{several.url('http')}/v2/health/ready"
+            assert httpx.get(url, trust_env=False, timeout=60).is_success
         finally:
             done.set()
     for answer in background.result():

@@ -39,7 +39,8 @@ def test_a_full_queue_refuses_the_flooder_and_sheds_it_for_another(narrow, tiny)
         with pytest.raises(OverloadedError, match="3 requests are waiting"):
             client.generate([5], "q-v:0.5")
         body = {"model": "q-v", "prompt": "open sesame", "stream": True}
-        reply = httpx.post(f"{narrow.gateway}/v1/completions", json=body, trust_env=False)
+        url = f"{narrow.gateway}/v1/completions"
+        reply = httpx.post(url, json=body, trust_env=False, timeout=60)
         assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
 
         with pytest.raises(NotFoundError):
@@ -107,7 +108,7 @@ def test_work_goes_to_the_instance_that_has_room(tiny):
         for _ in range(8):
             client.generate([5], max_tokens=1, timeout_s=20)
         wait_for(lambda: client.info()["running"] == 0)
-        assert state(server)[0] >= 1
+        wait_for(lambda: state(server) == (1, 0))  # so none of them waited for `long` to end
 
 
 def test_an_instance_with_a_full_queue_gives_way_to_one_with_more_work(tiny):

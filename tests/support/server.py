@@ -13,9 +13,9 @@ from pathlib import Path
 import httpx
 import psutil
 
-from examples.local_server import free_ports
 from loraplex_client import AsyncClient, Client
 from loraplex_client.gateway.metrics import read_samples
+from tests.support.ports import reserve_port
 
 LORAPLEX = [sys.executable, "-m", "loraplex"]
 
@@ -32,7 +32,8 @@ class Server:
     """`command` gets the port flags, which `serve` and tritonserver spell alike."""
 
     def __init__(self, command, models=("loraplex",), **popen):
-        self.http_port, self.grpc_port, self.metrics_port, self.openai_port = free_ports(4)
+        ports = [reserve_port() for _ in range(4)]
+        self.http_port, self.grpc_port, self.metrics_port, self.openai_port = ports
         self.has_gateway = "serve" in command
         names = ["http", "grpc", "metrics"] + ["openai"] * self.has_gateway
         flags = [f"--{name}-port={getattr(self, f'{name}_port')}" for name in names]
@@ -92,7 +93,7 @@ class Server:
         return read_samples(httpx.get(f"{url}/metrics", trust_env=False, timeout=60).text)
 
     def metric(self, name, **labels):
-        """The sum of the series that have those labels."""
+        """The sum of the series that have those labels. It lags the engine, so wait for it."""
         own = (sample for sample in self.samples() if sample.name == f"loraplex_{name}")
         return sum(sample.value for sample in own if labels.items() <= sample.labels.items())
 
@@ -103,7 +104,8 @@ class Server:
         try:
             for model in self.models:
                 with self.client("http", model) as client:
-                    wait_for(lambda: self.process.poll() is not None or client.is_ready(), 240)
+                    # The first start compiles the kernels, which takes minutes on a busy machine.
+                    wait_for(lambda: self.process.poll() is not None or client.is_ready(), 600)
                 assert self.process.poll() is None, self.log
             wait_for(lambda: not self.has_gateway or "Ready" in self.log, 60)
         except BaseException:

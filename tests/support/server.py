@@ -18,6 +18,8 @@ from loraplex_client.gateway.metrics import read_samples
 from tests.support.ports import reserve_port
 
 LORAPLEX = [sys.executable, "-m", "loraplex"]
+# On a busy machine, the longest answers take minutes, as does the start that compiles the kernels.
+HANG_SECONDS = 600
 
 
 def wait_for(condition, seconds=30):
@@ -67,10 +69,10 @@ class Server:
         return f"http://127.0.0.1:{self.openai_port}"
 
     def client(self, scheme="grpc", model="loraplex"):
-        return Client(self.url(scheme), model, timeout=120)
+        return Client(self.url(scheme), model, timeout=HANG_SECONDS)
 
     def async_client(self, scheme="grpc", model="loraplex"):
-        return AsyncClient(self.url(scheme), model, timeout=120)
+        return AsyncClient(self.url(scheme), model, timeout=HANG_SECONDS)
 
     def openai(self, key="none"):
         import openai  # which takes a second
@@ -104,8 +106,9 @@ class Server:
         try:
             for model in self.models:
                 with self.client("http", model) as client:
-                    # The first start compiles the kernels, which takes minutes on a busy machine.
-                    wait_for(lambda: self.process.poll() is not None or client.is_ready(), 600)
+                    wait_for(
+                        lambda: self.process.poll() is not None or client.is_ready(), HANG_SECONDS
+                    )
                 assert self.process.poll() is None, self.log
             wait_for(lambda: not self.has_gateway or "Ready" in self.log, 60)
         except BaseException:

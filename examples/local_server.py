@@ -1,12 +1,16 @@
 """Runs `loraplex serve` on free ports for the length of a `with` block."""
 
+import atexit
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+# Below the ports that Linux gives to outgoing connections and to listeners on port 0.
+_CANDIDATES = iter(range(20000, 32768))
 
 
 class LocalServer(NamedTuple):
@@ -17,11 +21,20 @@ class LocalServer(NamedTuple):
 
 
 def free_ports(count: int) -> list[int]:
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in sockets]
-    for listener in sockets:
-        listener.close()
-    return ports
+    """They stay free until a server listens on them, which may be long after it starts."""
+    return [_reserve_port() for _ in range(count)]
+
+
+def _reserve_port() -> int:
+    for port in _CANDIDATES:
+        with suppress(OSError), ExitStack() as stack:
+            # Holding the UDP port of that number keeps other such processes from choosing it.
+            claim = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            claim.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+            atexit.register(stack.pop_all().close)
+            return port
+    raise RuntimeError("no port is free")
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from examples.local_server import free_ports
 from loraplex_client import (
     Client,
     InvalidArgumentError,
@@ -13,7 +14,6 @@ from loraplex_client import (
     UnreachableError,
 )
 from tests.support.engines import GREEDY
-from tests.support.ports import reserve_port
 from tests.support.server import wait_for
 from tests.support.tiny import ADAPTERS, random_prompt
 from tests.support.traffic import check_traffic
@@ -124,13 +124,13 @@ def test_errors_are_typed(server, client, scheme):
 def test_loopback_goes_round_a_proxy(server, scheme, monkeypatch):
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{reserve_port()}")
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_ports(1)[0]}")
     with server.client(scheme) as client:
         assert client.is_ready()
 
 
 def test_an_absent_server_is_unreachable(scheme):
-    with Client(f"{scheme}://127.0.0.1:{reserve_port()}") as client:
+    with Client(f"{scheme}://127.0.0.1:{free_ports(1)[0]}") as client:
         assert not client.is_ready()
         with pytest.raises(UnreachableError, match="no answer from"):
             client.generate("a")

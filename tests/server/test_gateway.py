@@ -9,8 +9,8 @@ import openai
 import pydantic
 import pytest
 
+from examples.local_server import free_ports
 from tests.support.judge import TOLERANCE
-from tests.support.ports import reserve_port
 from tests.support.server import LORAPLEX, wait_for
 from tests.support.tiny import CONTEXT, random_prompt
 
@@ -363,7 +363,7 @@ def test_a_caller_who_leaves_cancels(server, stream):
 
 
 def test_a_gateway_of_its_own_fronts_a_running_triton(server):
-    port = reserve_port()
+    (port,) = free_ports(1)
     flags = ["--url", server.url(), f"--openai-port={port}", "--allowed-origins=http://a.test"]
     flags += [f"--metrics-url=http://127.0.0.1:{server.metrics_port}"]
     with subprocess.Popen([*LORAPLEX, "gateway", *flags], stdout=subprocess.PIPE) as process:

@@ -54,7 +54,7 @@ def ready_on_submit(engine):
 
 def step_until(engine, condition):
     """Steps until `condition(updates so far)` holds, and returns those updates."""
-    updates, deadline = [], time.monotonic() + 600  # interpreted kernels take minutes
+    updates, deadline = [], time.monotonic() + 300  # interpreted kernels take minutes
     while not condition(updates):
         assert time.monotonic() < deadline
         updates += engine.step()

@@ -13,9 +13,9 @@ from pathlib import Path
 import httpx
 import psutil
 
+from examples.local_server import free_ports
 from loraplex_client import AsyncClient, Client
 from loraplex_client.gateway.metrics import read_samples
-from tests.support.ports import reserve_port
 
 LORAPLEX = [sys.executable, "-m", "loraplex"]
 # On a busy machine, the longest answers take minutes, as does the start that compiles the kernels.
@@ -34,8 +34,7 @@ class Server:
     """`command` gets the port flags, which `serve` and tritonserver spell alike."""
 
     def __init__(self, command, models=("loraplex",), **popen):
-        ports = [reserve_port() for _ in range(4)]
-        self.http_port, self.grpc_port, self.metrics_port, self.openai_port = ports
+        self.http_port, self.grpc_port, self.metrics_port, self.openai_port = free_ports(4)
         self.has_gateway = "serve" in command
         names = ["http", "grpc", "metrics"] + ["openai"] * self.has_gateway
         flags = [f"--{name}-port={getattr(self, f'{name}_port')}" for name in names]

@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	&& echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: setup demo lint test bench bench-adapters bench-admission bench-memory bench-images
+.PHONY: setup demo lint test test-sweep bench bench-adapters bench-admission bench-memory bench-images
 .PHONY: bench-gateway bench-operations soak fuzz load-tools
 .PHONY: bench-reuse bench-latency bench-scaling bench-perplexity perf-analyzer install-check gpu-check
 
@@ -31,7 +31,12 @@ lint: setup
 
 # Threads that spin while they wait would starve the other test process.
 test: lint .venv/deploy-tools
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile \
+		-m 'not install and not sweep'
+
+# The kernels, compiled for the GPUs and instruction sets that `make test` leaves out.
+test-sweep: setup
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 -m sweep tests/kernels
 
 bench: setup
 	$(BIN)/python -m benchmarks.standard $(ARGS)
@@ -40,7 +45,7 @@ bench-gateway: setup
 	$(BIN)/python -m benchmarks.gateway
 
 bench-operations: setup
-	$(BIN)/python -m benchmarks.operations
+	$(BIN)/python -m benchmarks.operations $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak

@@ -17,6 +17,16 @@ from tests.support.vision import save_vision_model  # noqa: E402
 
 settle_torch_math()  # for the judge, and for kernels tested with no engine
 
+MARKERS = {
+    "slow": "left out of `make test-fast`",
+    "sweep": "a further case of a test that `make test` runs. `make test-sweep` runs these",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):

@@ -1,5 +1,9 @@
-"""The kernels on hardware that this machine may not have."""
+"""The kernels on hardware that this machine may not have.
 
+`make test` takes one case of each test, and `make test-sweep` the others.
+"""
+
+import functools
 import json
 import os
 import platform
@@ -12,12 +16,20 @@ import pytest
 
 # In KiB. For sm_80 it is an A10's, the least among the GPUs that run that code.
 SHARED_MEMORY = {"80": 99, "90": 227, "100": 227, "gfx942": 64}
+CPU_FEATURES = {"x86-64": "+sse2", "haswell": "+avx,+avx2,+fma,+f16c"}
 PRODUCTS = ("_shrink", "_expand", "_attend", "_multiply_int8")
+
+pytestmark = pytest.mark.slow
+sweep = functools.partial(pytest.param, marks=pytest.mark.sweep)
 
 
 @pytest.mark.parametrize(
     ("arch", "dtype"),
-    [("80", "float16"), *((arch, "bfloat16") for arch in ("80", "90", "100", "gfx942"))],
+    [
+        ("80", "bfloat16"),  # which has limits on both shared memory and spills
+        sweep("80", "float16"),
+        *(sweep(arch, "bfloat16") for arch in ("90", "100", "gfx942")),
+    ],
 )
 def test_every_gpu_kernel_compiles(arch, dtype):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -37,12 +49,16 @@ def test_every_gpu_kernel_compiles(arch, dtype):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
 @pytest.mark.parametrize(
-    ("cpu", "features"), [("x86-64", "+sse2"), ("haswell", "+avx,+avx2,+fma,+f16c")]
+    ("cpu", "optimised"), [("haswell", False), sweep("haswell", True), sweep("x86-64", True)]
 )
-def test_cpu_kernels_on_narrower_vectors(cpu, features):
+def test_cpu_kernels_on_narrower_vectors(cpu, optimised, tmp_path):
+    features = CPU_FEATURES[cpu]
     if "avx2" in features and "avx2" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("this CPU has no AVX2")
     env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    if not optimised:
+        # It compiles in a fifth of the time. Numba's cache ignores the level, so it gets its own.
+        env |= {"NUMBA_OPT": "0", "XDG_CACHE_HOME": str(tmp_path)}
     files = [f"tests/kernels/test_{name}.py" for name in ("lora", "attention", "dense", "fused")]
     command = [sys.executable, "-m", "pytest", "-q", "-k", "cpu", "-p", "no:cacheprovider", *files]
     done = subprocess.run(command, env=env, capture_output=True, text=True)

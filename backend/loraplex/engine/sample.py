@@ -35,7 +35,10 @@ class Sample:
         self._stop_ids = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos and not prepared.guide else prepared.eos_ids
         )
-        self._detokenizer = Detokenizer(tokenizer.decode, prepared.prompt)
+        decode = tokenizer.decoder(
+            skip_special=params.skip_special_tokens, keep=params.keep_special_tokens
+        )
+        self._detokenizer = Detokenizer(decode, prepared.prompt)
         self._stop_strings = StopStrings(params.stop)
         self._guide = prepared.guide and prepared.guide.copy()
         self._drafter = None

@@ -3,6 +3,7 @@
 import difflib
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -47,6 +48,8 @@ class SamplingParams:
     json_schema: str | None = None
     regex: str | None = None
     choice: tuple[str, ...] = ()
+    skip_special_tokens: bool = True
+    keep_special_tokens: tuple[str, ...] = ()  # exceptions to that
 
     @cached_property
     def bias_arrays(self) -> tuple[np.ndarray, np.ndarray]:
@@ -130,7 +133,7 @@ def _salt(key: str, value: Any) -> str:
     return value
 
 
-def _stop_strings(key: str, value: Any) -> tuple[str, ...]:
+def _strings(key: str, value: Any) -> tuple[str, ...]:
     strings = value if isinstance(value, list | tuple) else [value]
     if len(strings) > _MAX_STOP_STRINGS or not all(
         isinstance(string, str) and 0 < len(string) <= _MAX_STOP_LENGTH for string in strings
@@ -140,6 +143,12 @@ def _stop_strings(key: str, value: Any) -> tuple[str, ...]:
             f"{_MAX_STOP_STRINGS} of them, not {shown(value)}"
         )
     return tuple(require_utf8(string, key) for string in strings)
+
+
+def _token_texts(key: str, value: Any) -> tuple[str, ...]:
+    # Tokens such as [TOOL_CALLS] also start with a bracket.
+    is_json = isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value)
+    return _strings(key, parse_json(value, key) if is_json else value)
 
 
 def _check_count(key: str, count: int, limit: int) -> None:
@@ -204,9 +213,11 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "presence_penalty": _real(-2, 2),
     "frequency_penalty": _real(-2, 2),
     "logit_bias": _logit_bias,
-    "stop": _stop_strings,
+    "stop": _strings,
     "stop_token_ids": _token_ids,
     "ignore_eos": _boolean,
+    "skip_special_tokens": _boolean,
+    "keep_special_tokens": _token_texts,
     "logprobs": _integer(0, 100),
     "prompt_logprobs": _integer(0, 100),
     "cache_salt": _salt,

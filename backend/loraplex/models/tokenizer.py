@@ -3,9 +3,9 @@
 import contextlib
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from loraplex.models.processor import Processor
 from loraplex.models.sampling_params import model_defaults
 from loraplex.parsing import read_object
 from loraplex.paths import ascii_alias, to_path
+
+Decode = Callable[[Sequence[int]], str]
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTES = {
@@ -60,6 +62,10 @@ class Tokenizer:
         self._backend: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
         self._anchor = self.encode("a", special=False)
         self._anchor_text = self.decode(self._anchor, special=True)
+        added = self._tokenizer.added_tokens_decoder.items()
+        # Asks the decoder, since a token's flag and the lists of special tokens may disagree.
+        self._special_ids = {token.content: i for i, token in added if not self.decode([i, i])}
+        self._special_id_set = frozenset(self._special_ids.values())
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
         self.bos_token: str | None = self._tokenizer.bos_token
         self.text_template = self._tokenizer.chat_template  # which a processor's overrides
@@ -98,6 +104,18 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], *, special: bool = False) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=not special)
 
+    def decoder(self, *, skip_special: bool, keep: Collection[str] = ()) -> Decode:
+        """The special tokens in `keep` stay in the text, although the others are skipped."""
+        if not skip_special:
+            return partial(self.decode, special=True)
+        kept = {self._special_ids[text] for text in keep if text in self._special_ids}
+        if not kept:
+            return self.decode
+        special = self._special_id_set
+        return lambda token_ids: self.decode(
+            [i for i in token_ids if i in kept or i not in special], special=True
+        )
+
     def spell(self, token_id: int) -> str:
         """As inside a text. Alone, a SentencePiece token would lose its leading space."""
         text = self.decode([*self._anchor, token_id], special=True)
@@ -118,7 +136,10 @@ class Tokenizer:
         self, messages: list[dict[str, Any]], tools: Any, variables: Mapping[str, Any] | None = None
     ) -> str:
         if not self.chat_template:
-            raise InvalidArgumentError("this model has no chat template: send text_input instead")
+            raise InvalidArgumentError(
+                "this model has no chat template. Send a plain prompt (to /v1/completions at the "
+                "OpenAI gateway, or as text_input to Triton), or serve it with --chat-template"
+            )
         try:
             template = self._tokenizer.get_chat_template(None, tools or None)
         except ValueError as error:  # it has several, and none is the default

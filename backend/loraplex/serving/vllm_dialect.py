@@ -31,7 +31,6 @@ _NEUTRAL = {
     "early_stopping": "false",
     "include_stop_str_in_output": "false",
     "length_penalty": "1",
-    "skip_special_tokens": "true",
     "spaces_between_special_tokens": "true",
     "use_beam_search": "false",
 }

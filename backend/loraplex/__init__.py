@@ -14,7 +14,7 @@ from loraplex.errors import (
 from loraplex.settings import Settings
 
 if TYPE_CHECKING:
-    from loraplex.engine import Chunk, Engine, Output, Request
+    from loraplex.engine import Chunk, Engine, Output, Request, Update
 
 __all__ = [
     "Chunk",
@@ -26,6 +26,7 @@ __all__ = [
     "Request",
     "Settings",
     "UnavailableError",
+    "Update",
 ]
 
 

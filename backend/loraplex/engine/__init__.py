@@ -2,6 +2,6 @@
 
 from loraplex.engine.chunks import Chunk
 from loraplex.engine.loop import Engine
-from loraplex.engine.request import Output, Request
+from loraplex.engine.request import Output, Request, Update
 
-__all__ = ["Chunk", "Engine", "Output", "Request"]
+__all__ = ["Chunk", "Engine", "Output", "Request", "Update"]

@@ -8,10 +8,22 @@ from urllib.parse import quote
 
 import httpx
 
-from loraplex_client.errors import LoraplexError, UnreachableError, error_from_message
+from loraplex_client.errors import (
+    InvalidArgumentError,
+    LoraplexError,
+    UnreachableError,
+    error_from_message,
+)
 from loraplex_client.inputs import Inputs, is_loopback, without_bytes
 from loraplex_client.repository import control_error
 from loraplex_client.results import Tensors
+
+# Triton's refusal of a large body names this flag.
+_TRITON_CAP = b"--http-max-input-size"
+_TOO_LARGE = (
+    "the request is too large for HTTP. Triton takes 64 MiB unless --http-max-input-size is "
+    "raised, and a proxy may take less. Use a grpc:// URL, which also sends images without base64"
+)
 
 
 class HttpTransport:
@@ -88,19 +100,23 @@ class _Body:
 
     def __init__(self, response: httpx.Response) -> None:
         self._status = response.status_code
-        self._buffer = b""
+        self._buffer = bytearray()
 
     def feed(self, data: bytes) -> Iterator[Tensors]:
+        start = max(0, len(self._buffer) - 1)  # no event ends before this
         self._buffer += data
-        while self._buffer.startswith(b"data:") and b"\n\n" in self._buffer:
-            event, _, self._buffer = self._buffer.partition(b"\n\n")
-            yield self._read(event.removeprefix(b"data:"))
+        while self._buffer.startswith(b"data:") and (end := self._buffer.find(b"\n\n", start)) > 0:
+            event, start = bytes(self._buffer[len(b"data:") : end]), 0
+            del self._buffer[: end + 2]
+            yield self._read(event)
 
     def end(self) -> Iterator[Tensors]:
         if self._buffer.strip() or self._status != httpx.codes.OK:
-            yield self._read(self._buffer)
+            yield self._read(bytes(self._buffer))
 
     def _read(self, source: bytes) -> Tensors:
+        if self._status == 413 or (self._status != httpx.codes.OK and _TRITON_CAP in source):
+            raise InvalidArgumentError(_TOO_LARGE)
         try:
             fields = dict(json.loads(source))
         except (ValueError, TypeError):

@@ -38,6 +38,7 @@ def only_response(responses: list[Tensors]) -> Tensors:
 
 def read_completions(tensors: Tensors) -> list[Completion]:
     completions, start = [], 0
+    prompt_logprobs = _alternatives(tensors, "prompt_logprobs", 0)  # which the samples share
     for i, (text, count) in enumerate(
         zip(tensors["text_output"], tensors["num_output_tokens"], strict=True)
     ):
@@ -50,7 +51,7 @@ def read_completions(tensors: Tensors) -> list[Completion]:
                 finish_reason=tensors["finish_reason"][i] if "finish_reason" in tensors else None,
                 token_logprobs=tensors["token_logprobs"][own] if "logprobs" in tensors else None,
                 logprobs=_alternatives(tensors, "logprobs", i),
-                prompt_logprobs=_alternatives(tensors, "prompt_logprobs", 0),
+                prompt_logprobs=prompt_logprobs,
                 adapter_digest=tensors["adapter_digest"][0],
                 num_input_tokens=tensors["num_input_tokens"][0],
                 num_cached_tokens=tensors["num_cached_tokens"][0],
@@ -81,7 +82,9 @@ class StreamReader:
 def _alternatives(tensors: Tensors, name: str, index: int) -> list[Any] | None:
     if name not in tensors:
         return None
-    return [
-        entry and {int(token): scores for token, scores in entry.items()}
-        for entry in json.loads(tensors[name][index])
-    ]
+    # Unlike a pass afterwards, a hook lets other threads run while a million scores are read.
+    return json.loads(tensors[name][index], object_hook=_by_token_id)
+
+
+def _by_token_id(members: dict[str, Any]) -> dict[Any, Any]:
+    return members if "logprob" in members else {int(key): x for key, x in members.items()}

@@ -5,12 +5,23 @@ from typing import Any
 
 from loraplex.engine.chunks import TOKENS, Chunk
 from loraplex.engine.request import Request
+from loraplex.engine.template_checks import refuse_fields, render_whole
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.models.tokenizer import TextRules, Tokenizer
 
 Labelled = tuple[Chunk, str]  # with where in the request it came from
 _IMAGE_TYPES = ("image_url", "image")
-_MAX_MESSAGES = 10_000
+_MAX_MESSAGES = _MAX_CALLS = 10_000
+# The last two are marks for another server's prompt cache. Ours caches every prefix.
+_PART_FIELDS = {
+    "type",
+    "text",
+    "image_url",
+    "image",
+    "url",
+    "cache_control",
+    "prompt_cache_breakpoint",
+}
 
 
 def chat_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], bool]:
@@ -29,9 +40,9 @@ def chat_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], boo
     images: list[Labelled] = []
     chat = [_read_message(m, f"messages[{i}]", tokenizer, images) for i, m in enumerate(messages)]
     if rules.turn_tokens and not tokenizer.chat_template:
-        return [(chunk, "the prompt") for chunk in _turns(rules.turn_tokens, chat, tools)], True
+        return [(chunk, "the prompt") for chunk in _turns(rules.turn_tokens, chat, request)], True
 
-    text = tokenizer.render(chat, tools, request.chat_template_kwargs)
+    text = render_whole(tokenizer, chat, request)
     if tokenizer.processor is None:
         return [(Chunk(text), "the prompt")], False  # a template writes its own special tokens
     first, *rest = text.split(tokenizer.processor.placeholder)
@@ -56,10 +67,15 @@ def refuse_placeholder(tokenizer: Tokenizer, text: str, label: str) -> str:
     return text
 
 
-def _turns(tokens: Mapping[str, int], chat: list[dict[str, Any]], tools: Any) -> Iterator[Chunk]:
+def _turns(
+    tokens: Mapping[str, int], chat: list[dict[str, Any]], request: Request
+) -> Iterator[Chunk]:
     """Baichuan's format. As in its publisher's code, a last assistant's turn is continued."""
-    if tools or any(message.get("tool_calls") for message in chat):
+    if request.tools or any(message.get("tool_calls") for message in chat):
         raise InvalidArgumentError("this model's chat format has no tools: set --chat-template")
+    if request.chat_template_kwargs:
+        raise InvalidArgumentError("this model has no chat template to read chat_template_kwargs")
+    refuse_fields(chat)
     for index, message in enumerate(chat):
         role = message["role"]
         if role in tokens:
@@ -81,8 +97,9 @@ def _read_message(
     content = message.get("content")
     if not isinstance(message.get("role"), str):
         raise InvalidArgumentError(f"{label} has no role")
-    if content is None and message.get("tool_calls"):
-        content = ""
+    if calls := message.get("tool_calls"):
+        _check_calls(calls, label)
+        content = "" if content is None else content
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     if content is None or not _is_list_of_objects(content):
@@ -102,12 +119,31 @@ def _read_message(
             raise InvalidArgumentError(
                 f"{label} has a part of type {shown(part.get('type'))} with no text{hint}"
             )
+        for name, value in part.items():
+            if value is not None and name not in _PART_FIELDS:
+                raise InvalidArgumentError(
+                    f"{label} has a part with the unknown field {shown(name)}"
+                )
     return {**message, "content": parts if tokenizer.template_reads_parts else "\n".join(texts)}
+
+
+def _check_calls(calls: Any, label: str) -> None:
+    if _is_list_of_objects(calls) and len(calls) <= _MAX_CALLS:
+        functions = [call.get("function", call) for call in calls]
+        if _is_list_of_objects(functions) and all(
+            isinstance(x.get("name"), str) for x in functions
+        ):
+            return
+    raise InvalidArgumentError(
+        f"{label}.tool_calls must list up to {_MAX_CALLS} calls, each with a function's name"
+    )
 
 
 def _read_image(part: Mapping[str, Any], label: str) -> Chunk:
     """OpenAI's spelling, or transformers'."""
     url = part.get("image_url") or part.get("url") or part.get("image")
+    if isinstance(url, Mapping) and url.get("detail") == "low":
+        raise InvalidArgumentError(f"{label} has a detail of low, but its processor sets the size")
     url = url.get("url") if isinstance(url, Mapping) else url
     kind, comma, data = url.partition(",") if isinstance(url, str) else ("", "", "")
     if not comma or not kind.lower().startswith("data:") or not kind.lower().endswith(";base64"):

@@ -13,7 +13,10 @@ import signal
 import subprocess
 import sys
 import time
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jinja2
 
 from loraplex.errors import InvalidArgumentError
 
@@ -28,12 +31,29 @@ _idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue()
 _banned: dict[int, float] = {}  # until when, by the template's hash
 
 
+class Names(NamedTuple):
+    """What a template's code mentions."""
+
+    variables: frozenset[str]
+    words: frozenset[str]  # those, and the attributes and strings by which it may read a field
+
+
 def render(template: str, messages: Any, tools: Any, variables: dict[str, Any]) -> str:
     """Safe to call from any thread."""
+    return _ask(template, messages, tools, variables)
+
+
+@lru_cache(32)
+def names_in(template: str) -> Names:
+    return Names(*map(frozenset, _ask(template)))
+
+
+def _ask(template: str, *chat: Any) -> Any:
+    """The text of the chat or, with no chat, the template's names."""
     if _banned.get(hash(template), 0) > time.monotonic():
         raise InvalidArgumentError(_OVERRAN)
     try:
-        job = json.dumps([template, messages, tools, variables]).encode() + b"\n"
+        job = json.dumps([template, *chat]).encode() + b"\n"
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"the messages and tools must be JSON: {error}") from None
     worker, line = _take_worker(), b""
@@ -89,18 +109,34 @@ def _work() -> None:
     with contextlib.suppress(ValueError):  # there is a lower limit already
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     for line in sys.stdin.buffer:
-        template, messages, tools, variables = json.loads(line)
+        template, *chat = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
-            options = {"add_generation_prompt": True, "tokenize": False, **variables}
-            text = bare.apply_chat_template(messages, tools, chat_template=template, **options)
-            if len(text) > _MAX_CHARACTERS:
-                raise ValueError(f"it wrote more than {_MAX_CHARACTERS} characters")
-            reply: list[Any] = [text, None]
+            reply: list[Any] = [_apply(bare, template, *chat) if chat else _scan(template), None]
         except Exception as error:  # a template may raise anything
             reply = [None, str(error)[:1000] or type(error).__name__]
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(reply), file=replies, flush=True)
+
+
+def _apply(bare: Any, template: str, messages: Any, tools: Any, variables: dict[str, Any]) -> str:
+    options = {"add_generation_prompt": True, "tokenize": False, **variables}
+    text = bare.apply_chat_template(messages, tools, chat_template=template, **options)
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"it wrote more than {_MAX_CHARACTERS} characters")
+    return text
+
+
+def _scan(template: str) -> tuple[list[str], list[str]]:
+    """By Jinja's lexer, which unlike its parser needs none of transformers' extensions."""
+    variables, words, previous = set(), set(), ""
+    for _, kind, text in jinja2.Environment().lex(template):
+        if kind == "name" and previous != ".":
+            variables.add(text)
+        if kind in ("name", "string"):
+            words.add(text.strip("'\""))
+        previous = previous if kind == "whitespace" else text
+    return [*variables], [*words]
 
 
 if __name__ == "__main__":

@@ -101,6 +101,18 @@ def test_a_slow_compilation_holds_up_no_other_request(tiny, engine, monkeypatch)
     assert not any(update.error for update in step_until(engine, lambda seen: len(seen) == 6))
 
 
+def test_requests_with_one_grammar_compile_it_once_and_share_its_first_mask(engine, monkeypatch):
+    from loraplex.engine import grammar
+
+    masks, real = [], grammar.allowed_tokens
+    monkeypatch.setattr(grammar, "allowed_tokens", lambda *given: masks.append(1) or real(*given))
+    requests = [guided(None, regex="[x-z]", cache_salt=salt) for salt in "aaaaab"]
+    texts = [output.text for samples in engine.generate(requests) for output in samples]
+    assert len(texts) == 36
+    assert set(texts) <= set("xyz")
+    assert len(masks) == 2 + len(texts)  # one for each salt, and one after each token
+
+
 @pytest.mark.parametrize(
     ("sampling", "message"),
     [

@@ -1,7 +1,8 @@
 """The gateway's routes."""
 
+import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,20 @@ from urllib.parse import urlsplit
 import httpx
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException as RouteError
 from starlette.requests import ClientDisconnect
 
 from loraplex_client import inputs
 from loraplex_client.errors import InvalidArgumentError, LoraplexError, UnavailableError
-from loraplex_client.gateway import completions, fields, metrics, uploads
+from loraplex_client.gateway import completions, fields, metrics, offload, uploads
 from loraplex_client.gateway.access import Caller, Keys
 from loraplex_client.gateway.command import GatewayOptions, bracketed
 from loraplex_client.gateway.upstream import Target, Upstream
-from loraplex_client.gateway.wire import Answer, bounded, error_response, json_response, read_json
+from loraplex_client.gateway.wire import Answer, bounded, error_response, json_response, read_body
+
+# About how much JSON a model's card is.
+_CARD_BYTES = 128
 
 
 class Gateway:
@@ -34,12 +39,14 @@ class Gateway:
 
     @asynccontextmanager
     async def lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        for folder in set(self._options.adapter_folders.values()):
+            await asyncio.to_thread(uploads.clean_up, Path(folder))
         async with self._http:
             yield
         await self._upstream.close()
 
     async def health(self) -> Response:
-        await self._upstream.models(fresh=True)
+        await self._upstream.require_ready(fresh=True)
         return json_response({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
@@ -48,69 +55,70 @@ class Gateway:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise UnavailableError(f"no metrics from Triton: {error}. See --metrics-url") from None
         caller = self._keys.identify(request.headers.get("authorization", ""))
-        page = metrics.relay(text, with_names=caller is not None and caller.patterns is None)
+        with_names = caller is not None and caller.patterns is None
+        page = await offload.run(len(text), lambda: metrics.relay(text, with_names=with_names))
         return Response(page, media_type="text/plain; version=0.0.4")
 
     async def models(self, request: Request) -> Response:
-        caller, cards = self._identify(request), []
-        for model, facts in (await self._upstream.models(fresh=True)).items():
-            cards.append(self._card(model, facts, None))
-            listing = await self._upstream.ask(Target(model, None, caller), "adapters")
-            names = (entry["name"] for entry in listing["adapters"] if "error" not in entry)
-            public = (self._upstream.public_name(model, name) for name in names)
-            cards += [self._card(name, facts, model) for name in public if name != model]
-        return json_response({"object": "list", "data": cards})
+        caller = self._identify(request)
+        models = await self._upstream.models(fresh=True)
+        listings = {model: await self._upstream.adapters(model, caller) for model in models}
+
+        def write() -> bytes:
+            cards = []
+            for model, facts in models.items():
+                names = (entry["name"] for entry in listings[model] if "error" not in entry)
+                public = (self._upstream.public_name(model, name) for name in names)
+                cards.append(self._card(model, facts, None))
+                cards += [self._card(name, facts, model) for name in public if name != model]
+            return offload.dump_large({"object": "list", "data": cards})
+
+        size = _CARD_BYTES * sum(map(len, listings.values()))
+        return json_response(await offload.run(size, write))
 
     async def model(self, request: Request, name: str) -> Response:
         target = await self._upstream.find(name, self._identify(request))
         await self._upstream.ask(target._replace(adapter=target.adapter or ""), "adapters")
-        facts = (await self._upstream.models())[target.model]
+        facts = await self._upstream.facts(target.model)
         return json_response(self._card(name, facts, target.model if target.adapter else None))
 
     async def complete(self, request: Request) -> Response:
         caller = self._identify(request)
-        asked = fields.read_completion(fields.Body(await read_json(request)))
+        asked, _ = await read_body(request, fields.read_completion)
         return Answer(
             completions.answer(self._upstream, caller, asked, chat=False), stream=asked.stream
         )
 
     async def chat(self, request: Request) -> Response:
         caller = self._identify(request)
-        asked = fields.read_chat(fields.Body(await read_json(request)))
+        asked, _ = await read_body(request, fields.read_chat)
         return Answer(
             completions.answer(self._upstream, caller, asked, chat=True), stream=asked.stream
         )
 
     async def tokenize(self, request: Request) -> Response:
-        caller, body = self._identify(request), fields.Body(await read_json(request))
-        name, text = body.take("model", str), body.take("prompt", str)
-        messages, tools = fields.read_messages(body, required=False), fields.read_tools(body)
-        variables = body.take("chat_template_kwargs", dict) or None
-        body.finish(add_special_tokens=messages is None)
-        if (text is None) == (messages is None):
-            raise fields.FieldError("prompt", "or messages is required, and not both")
-        target = await self._upstream.find(name, caller)
-        found = await self._upstream.ask(
-            target,
-            "tokenize",
-            text=text,
-            messages=messages,
-            tools=tools or None,
-            chat_template_kwargs=variables,
-        )
-        context = (await self._upstream.models())[target.model]["context_length"]
-        return json_response(
-            {"tokens": found["token_ids"], "count": found["count"], "max_model_len": context}
-        )
+        caller = self._identify(request)
+        (name, arguments), size = await read_body(request, fields.read_tokenize)
+
+        async def bodies() -> AsyncGenerator[bytes, None]:
+            target = await self._upstream.find(name, caller)
+            found = await self._upstream.convert(target, "tokenize", size, **arguments)
+            context = (await self._upstream.facts(target.model))["context_length"]
+            body = {"tokens": found["token_ids"], "count": found["count"], "max_model_len": context}
+            yield await offload.run(size, offload.dump_large, body)
+
+        return Answer(bodies(), stream=False)
 
     async def detokenize(self, request: Request) -> Response:
-        caller, body = self._identify(request), fields.Body(await read_json(request))
-        name, tokens = body.take("model", str), body.take("tokens", list, required=True)
-        body.finish()
-        target = await self._upstream.find(name, caller)
-        return json_response(
-            {"prompt": (await self._upstream.ask(target, "detokenize", token_ids=tokens))["text"]}
-        )
+        caller = self._identify(request)
+        (name, arguments), size = await read_body(request, fields.read_detokenize)
+
+        async def bodies() -> AsyncGenerator[bytes, None]:
+            target = await self._upstream.find(name, caller)
+            found = await self._upstream.convert(target, "detokenize", size, **arguments)
+            yield await offload.run(size, offload.dump, {"prompt": found["text"]})
+
+        return Answer(bodies(), stream=False)
 
     async def push(self, request: Request, name: str) -> Response:
         target, root = await self._place(request, name)
@@ -172,7 +180,9 @@ def make_app(options: GatewayOptions) -> FastAPI:
         app.put("/admin/adapters/{name:path}")(gateway.push)
         app.delete("/admin/adapters/{name:path}")(gateway.remove)
 
-    async def refuse(_: Request, error: Exception) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, RouteError) and error.status_code in (404, 405):
+            error.detail = _no_route(app, request)
         return Response(None, 499) if isinstance(error, ClientDisconnect) else error_response(error)
 
     for kind in (LoraplexError, RouteError, ClientDisconnect, Exception):
@@ -186,3 +196,12 @@ def make_app(options: GatewayOptions) -> FastAPI:
             expose_headers=["retry-after"],
         )
     return app
+
+
+def _no_route(app: FastAPI, request: Request) -> str:
+    path = request.url.path
+    routes = [route for route in app.routes if isinstance(route, APIRoute)]
+    if path.startswith("/admin/") and not any(x.path.startswith("/admin/") for x in routes):
+        return "this gateway takes no uploads: start `loraplex serve` with --admin-key"
+    listed = (f"{min(x.methods or ())} {x.path.replace('{name:path}', 'NAME')}" for x in routes)
+    return f"there is no route {request.method} {path[:200]}. The routes are {', '.join(listed)}"

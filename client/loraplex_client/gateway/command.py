@@ -1,6 +1,7 @@
 """The gateway's flags, and running it."""
 
 import argparse
+import gc
 import os
 import socket
 import sys
@@ -66,12 +67,21 @@ def run(options: GatewayOptions, *, quiet: bool = False) -> None:
     if split_url(options.url)[0]:
         raise InvalidArgumentError(f"--url must be Triton's gRPC port, as in {DEFAULT_URL}")
     try:
+        import resource
+
         import uvicorn
 
         from loraplex_client.gateway.app import make_app
     except ImportError as error:
         raise LoraplexError(f"{error}: install loraplex-client[gateway]") from None
     app = make_app(options)
+    # Each open stream takes a file descriptor, and the usual soft limit is 1,024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if most != resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # After each system call the event loop waits this long for a busy worker to give up the GIL.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()  # so that a full collection does not walk all that was imported
     with listen(options.host, options.openai_port, "--openai-port") as listener:
         if not quiet:
             print(f"Ready on http://{bracketed(options.host)}:{options.openai_port}/v1", flush=True)

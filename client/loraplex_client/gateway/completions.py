@@ -1,51 +1,105 @@
 """Runs a completion or a chat: from what was asked to the bodies that answer it."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
+from loraplex_client.errors import UnavailableError
+from loraplex_client.gateway import offload
 from loraplex_client.gateway.access import Caller
-from loraplex_client.gateway.fields import Asked, FieldError
-from loraplex_client.gateway.replies import ChatReply, Echo, Json, Reply, TextReply
+from loraplex_client.gateway.body import FieldError
+from loraplex_client.gateway.fields import Asked
+from loraplex_client.gateway.replies import ChatReply, Echo, Reply, TextReply
 from loraplex_client.gateway.upstream import Target, Upstream
 from loraplex_client.inputs import count_samples
-from loraplex_client.results import Completion, StreamReader, read_completions
+from loraplex_client.results import StreamReader, Tensors, read_completions
 
-_Piece = tuple[int, Completion]  # with the index of its prompt
-_MAX_SCORES = 1_000_000
+_Response = tuple[int, Tensors]  # with the index of its prompt
+_MAX_SCORES, _MAX_ECHO_CHARACTERS = 1_000_000, 64 * 2**20
+# Of one request, in the engine at a time. Two prompts always are, so that it never runs dry.
+_SAMPLES_IN_FLIGHT = 32
+# Looking for tool calls costs about as much for a character as JSON does for this many bytes.
+_TEXT_WEIGHT = 16
 
 
 async def answer(
     upstream: Upstream, caller: Caller, asked: Asked, *, chat: bool
-) -> AsyncGenerator[Json, None]:
+) -> AsyncGenerator[bytes, None]:
+    arrival = time.monotonic()
     target = await upstream.find(asked.model, caller)
     model = asked.model or target.model
     echoes = [
         await _echo(upstream, target, prompt, asked) for prompt in asked.prompts if asked.echo
     ]
-    _check_scores(asked, echoes)
-    reply: Reply = ChatReply(asked, model) if chat else TextReply(asked, model, echoes)
-    calls = [_pieces(upstream, target, asked, index) for index in range(len(asked.prompts))]
-    whole: list[Json] = []
-    async with aclosing(calls[0] if len(calls) == 1 else _merged(calls)) as pieces:
-        async for prompt, piece in pieces:
-            for choice in reply.choices(prompt, piece):
-                if asked.stream:
-                    yield reply.body([choice], with_usage=False)
+    _check_size(asked, echoes)
+    writer = _Writer(ChatReply(asked, model) if chat else TextReply(asked, model, echoes), echoes)
+    call = partial(_responses, upstream, target, asked, arrival)
+    width = max(2, _SAMPLES_IN_FLIGHT // max(1, count_samples(asked.options)))
+    count = len(asked.prompts)
+    async with aclosing(call(0) if count == 1 else _merged(call, count, width)) as responses:
+        async for prompt, tensors in responses:
+            size = writer.weigh(prompt, tensors)
+            for chunk in await offload.run(size, writer.add, prompt, tensors, size):
+                yield chunk
+    if last := await offload.run(writer.num_bytes, writer.end):
+        yield last
+
+
+class _Writer:
+    """From responses to bodies. A whole answer's choices wait as bytes, which take least room."""
+
+    def __init__(self, reply: Reply, echoes: list[Echo]) -> None:
+        self.num_bytes = 0  # that are waiting
+        self._reply, self._asked, self._echoes = reply, reply.asked, echoes
+        self._num_samples = count_samples(reply.asked.options)
+        self._readers = defaultdict[int, StreamReader](lambda: StreamReader(self._num_samples))
+        self._choices: dict[int, bytes] = {}
+
+    def weigh(self, prompt: int, tensors: Tensors) -> int:
+        """About how many bytes of JSON that response makes."""
+        texts = tensors["text_output"]
+        size = sum(map(len, tensors.get("logprobs", ()))) + _TEXT_WEIGHT * sum(map(len, texts))
+        each = sum(map(len, tensors.get("prompt_logprobs", ())))
+        return size + len(texts) * (each + (len(self._echoes[prompt].text) if self._echoes else 0))
+
+    def add(self, prompt: int, tensors: Tensors, size: int) -> list[bytes]:
+        """The chunks that a stream gets now."""
+        dump, chunks = offload.dump if size <= offload.SMALL_BYTES else offload.dump_large, []
+        for piece in read_completions(tensors):
+            for choice in self._reply.choices(prompt, self._readers[prompt].note(piece)):
+                if self._asked.stream:
+                    with_usage = self._asked.wants_running_usage
+                    chunks.append(dump(self._reply.body([choice], with_usage=with_usage)))
                 else:
-                    whole.append(choice)
-    if asked.wants_usage or not asked.stream:
-        yield reply.body(sorted(whole, key=lambda choice: choice["index"]), with_usage=True)
+                    data = self._choices[choice["index"]] = dump(choice)
+                    self.num_bytes += len(data)
+        return chunks
+
+    def end(self) -> bytes | None:
+        for prompt in range(len(self._asked.prompts)):
+            self._readers[prompt].end()
+        if self._asked.stream and not self._asked.wants_usage:
+            return None
+        body = self._reply.body([], with_usage=True)
+        del body["choices"]
+        choices = b",".join(self._choices.pop(index) for index in sorted(self._choices))
+        return b'%s,"choices":[%s]}' % (offload.dump(body)[:-1], choices)
 
 
-def _check_scores(asked: Asked, echoes: list[Echo]) -> None:
+def _check_size(asked: Asked, echoes: list[Echo]) -> None:
     """The engine bounds each prompt's, but the answer holds them all, and each sample's echo."""
-    count = asked.options["logprobs"]
+    count, num_samples = asked.options["logprobs"], count_samples(asked.options)
+    if num_samples * sum(len(echo.text) for echo in echoes) > _MAX_ECHO_CHARACTERS:
+        raise FieldError("echo", f"would repeat over {_MAX_ECHO_CHARACTERS} characters in all")
     if count is None or not (echoes or len(asked.prompts) > 1):
         return
     tokens = len(asked.prompts) * asked.options["max_tokens"] + sum(e.num_tokens for e in echoes)
-    if (scores := count_samples(asked.options) * tokens * (count + 1)) > _MAX_SCORES:
+    if (scores := num_samples * tokens * (count + 1)) > _MAX_SCORES:
         raise FieldError(
             "logprobs", f"asks for up to {scores} scores in all, and the limit is {_MAX_SCORES}"
         )
@@ -53,45 +107,58 @@ def _check_scores(asked: Asked, echoes: list[Echo]) -> None:
 
 async def _echo(upstream: Upstream, target: Target, prompt: Any, asked: Asked) -> Echo:
     async def decode(token_ids: list[int]) -> str:
-        return (await upstream.ask(target, "detokenize", token_ids=token_ids))["text"]
+        size = 8 * len(token_ids)
+        return (await upstream.convert(target, "detokenize", size, token_ids=token_ids))["text"]
 
     text = prompt if isinstance(prompt, str) else await decode(prompt)
     if asked.options["logprobs"] is None:
         return Echo(text, "", 0)
     if isinstance(prompt, str):
-        prompt = (await upstream.ask(target, "tokenize", text=prompt))["token_ids"]
+        prompt = (await upstream.convert(target, "tokenize", len(text), text=text))["token_ids"]
     return Echo(text, await decode(prompt[:1]), len(prompt))
 
 
-async def _pieces(
-    upstream: Upstream, target: Target, asked: Asked, index: int
-) -> AsyncGenerator[_Piece, None]:
+async def _responses(
+    upstream: Upstream, target: Target, asked: Asked, arrival: float, index: int
+) -> AsyncGenerator[_Response, None]:
+    options = _with_time_left(asked.options, time.monotonic() - arrival) if index else asked.options
     # Only the first sample brings the prompt's scores, and the others' echoes need them too.
-    stream = asked.stream and asked.options.get("prompt_logprobs") is None
-    reader = StreamReader(count_samples(asked.options))
-    async with aclosing(
-        upstream.generate(target, asked.prompts[index], stream, asked.options)
-    ) as call:
+    stream = asked.stream and options.get("prompt_logprobs") is None
+    call = await offload.run(
+        asked.num_bytes, upstream.generate, target, asked.prompts[index], stream, options
+    )
+    async with aclosing(call):
         async for tensors in call:
-            for piece in read_completions(tensors):
-                yield index, reader.note(piece)
-    reader.end()
+            yield index, tensors
 
 
-async def _merged(calls: list[AsyncGenerator[_Piece, None]]) -> AsyncGenerator[_Piece, None]:
-    """The first error ends them all."""
-    queue: asyncio.Queue[_Piece | Exception | None] = asyncio.Queue(len(calls))
+def _with_time_left(options: dict[str, Any], elapsed: float) -> dict[str, Any]:
+    """A prompt's wait for its turn counts towards the request's `timeout_s`."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):  # the engine names a bad one
+        if 0 < (timeout := float(options["timeout_s"])) <= elapsed:
+            raise UnavailableError(f"the deadline of {timeout:g} s passed (timeout_s)")
+        return options | {"timeout_s": timeout - elapsed}
+    return options
 
-    async def pump(call: AsyncGenerator[_Piece, None]) -> None:
+
+async def _merged(
+    call: Callable[[int], AsyncGenerator[_Response, None]], count: int, width: int
+) -> AsyncGenerator[_Response, None]:
+    """Runs the calls in order, `width` at a time. The first error ends them all."""
+    queue: asyncio.Queue[_Response | Exception | None] = asyncio.Queue(width)
+    indices = iter(range(count))
+
+    async def pump() -> None:
         try:
-            async with aclosing(call):
-                async for piece in call:
-                    await queue.put(piece)
+            for index in indices:
+                async with aclosing(call(index)) as responses:
+                    async for response in responses:
+                        await queue.put(response)
             await queue.put(None)
         except Exception as error:
             await queue.put(error)
 
-    tasks = [asyncio.create_task(pump(call)) for call in calls]
+    tasks = [asyncio.create_task(pump()) for _ in range(min(count, width))]
     try:
         for _ in tasks:
             while (item := await queue.get()) is not None:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from loraplex_client.errors import InvalidArgumentError
-from loraplex_client.gateway.tool_calls import call_schema
+from loraplex_client.gateway.body import Body, FieldError
+from loraplex_client.gateway.messages import read_messages, read_tool_choice, read_tools
+from loraplex_client.gateway.tool_calls import MARKERS, call_schema
 
 _MAX_PROMPTS, _COMPLETION_TOKENS = 256, 16
 _MAX_OPTION_BYTES = 16 * 2**20  # over all the prompts, since each is sent with its own copy
@@ -16,17 +18,19 @@ _SAMPLING = {
     *("presence_penalty", "frequency_penalty"),
     *("top_k", "min_p", "min_tokens", "repetition_penalty", "stop_token_ids", "ignore_eos"),
     *("timeout_s", "cache_salt", "json_schema", "regex", "choice"),
+    "skip_special_tokens",
 }
 # vLLM's spellings.
 _GUIDES = {"json": "json_schema", "regex": "regex", "choice": "choice"}
 # They say who asks or how to bill, and change no answer.
 _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "request_id"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "request_id"),
 }
 # Not implemented, but for the values at which they do nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
+    "audio": (),
     "bad_words": ([],),
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
@@ -36,46 +40,15 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "modalities": (["text"],),
+    "moderation": (),
     "priority": (0,),
     "reasoning_effort": ("none",),
-    "skip_special_tokens": (True,),
     "spaces_between_special_tokens": (True,),
     "suffix": ("",),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
+    "web_search_options": (),
 }
-
-
-class FieldError(InvalidArgumentError):
-    def __init__(self, field: str, complaint: str) -> None:
-        super().__init__(f"{field[:80]} {complaint}")
-        self.field = field[:80]
-
-
-class Body:
-    """Hands out each field once, so that what is left over can be refused. Null is unset."""
-
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self._fields = {name: value for name, value in fields.items() if value is not None}
-
-    def take(self, name: str, *kinds: type, required: bool = False) -> Any:
-        value = self._fields.pop(name, None)
-        if value is None and required:
-            raise FieldError(name, "is required")
-        if value is not None and kinds and type(value) not in kinds:
-            words = {str: "a string", int: "a whole number", bool: "true or false"}
-            words |= {list: "a list", dict: "an object"}
-            raise FieldError(name, f"must be {' or '.join(words[kind] for kind in kinds)}")
-        return value
-
-    def finish(self, **own: Any) -> None:
-        """Given the neutral values that depend on the route."""
-        neutral = _NEUTRAL | {name: (value,) for name, value in own.items()}
-        for name, value in self._fields.items():
-            if name in neutral and value not in neutral[name]:
-                raise FieldError(name, f"is implemented only as {json.dumps(neutral[name][0])}")
-            if name not in neutral and name not in _IGNORED:
-                raise FieldError(name, "is not a field that this server knows")
 
 
 @dataclass
@@ -85,9 +58,12 @@ class Asked:
     options: dict[str, Any]  # for the client: sampling keys, and the tools
     stream: bool
     wants_usage: bool  # at the end of a stream
+    wants_running_usage: bool  # in each of its chunks
+    num_bytes: int  # of the request
     echo: bool = False
     only_echo: bool = False
     tool_names: frozenset[str] = frozenset()  # whose calls are looked for in the answer
+    strict_names: frozenset[str] = frozenset()  # whose calls the engine holds to their schemas
     max_calls: int | None = None
 
 
@@ -107,7 +83,7 @@ def read_completion(body: Body) -> Asked:
         asked.only_echo = options["max_tokens"] == 0
     if asked.only_echo or options["max_tokens"] is None:
         options["max_tokens"] = 1 if asked.only_echo else _COMPLETION_TOKENS
-    body.finish(add_special_tokens=True)
+    finish(body, add_special_tokens=True)
     return asked
 
 
@@ -120,50 +96,64 @@ def read_chat(body: Body) -> Asked:
     if count and not wanted:
         raise FieldError("top_logprobs", "needs logprobs to be true")
     options["logprobs"] = count or 0 if wanted else None
-
-    tools, choice = read_tools(body), body.take("tool_choice", str, dict) or "auto"
-    functions = {tool["function"]["name"]: tool["function"] for tool in tools}
-    asked.max_calls = 1 if body.take("parallel_tool_calls", bool) is False else None
-    if choice not in ("auto", "none"):
-        if choice != "required":
-            name = _function_name(choice)
-            if name not in functions:
-                raise FieldError("tool_choice", "must be none, auto, required, or one of the tools")
-            functions = {name: functions[name]}
-        if not functions:
-            raise FieldError("tool_choice", "needs tools")
-        options |= dict.fromkeys(_GUIDES.values()) | {
-            "json_schema": call_schema(functions),
-            "stop": [],
-        }
-    elif choice == "auto" and functions and options["json_schema"] is not None:
-        options["json_schema"] = call_schema(functions, _as_object(options["json_schema"]))
-    if choice != "none":
-        options["tools"], asked.tool_names = tools, frozenset(functions)
-    body.finish(add_special_tokens=False)
+    _read_tool_use(body, asked)
+    finish(body, add_special_tokens=False)
     return asked
 
 
-def read_messages(body: Body, *, required: bool = True) -> Any:
-    messages = body.take("messages", list, required=required)
-    if messages is not None and not (messages and all(isinstance(m, dict) for m in messages)):
-        raise FieldError("messages", "must be a list of one or more objects")
-    return messages and [_for_template(message) for message in messages]
+def read_tokenize(body: Body) -> tuple[str | None, dict[str, Any]]:
+    """The model, and the arguments of the engine's `tokenize`."""
+    model, text = body.take("model", str), body.take("prompt", str)
+    messages, tools = read_messages(body, required=False), [*read_tools(body).values()]
+    variables = body.take("chat_template_kwargs", dict)
+    finish(body, add_special_tokens=messages is None, return_token_strs=False)
+    if (text is None) == (messages is None):
+        raise FieldError("prompt", "or messages is required, and not both")
+    chat = {"messages": messages, "tools": tools or None, "chat_template_kwargs": variables or None}
+    return model, {"text": text, **chat}
 
 
-def read_tools(body: Body) -> list[dict[str, Any]]:
-    tools = body.take("tools", list) or []
-    for tool in tools:
-        if not _function_name(tool) or not isinstance(
-            tool["function"].get("parameters") or {}, dict
-        ):
-            raise FieldError("tools", "must each be a function with a name, and a schema if any")
-    return tools
+def read_detokenize(body: Body) -> tuple[str | None, dict[str, Any]]:
+    """The model, and the arguments of the engine's `detokenize`."""
+    model, tokens = body.take("model", str), body.take("tokens", list, required=True)
+    finish(body, skip_special_tokens=False)
+    if tokens and not _are_tokens(tokens):
+        raise FieldError("tokens", "must be a list of token ids")
+    return model, {"token_ids": tokens}
+
+
+def finish(body: Body, **own: Any) -> None:
+    """Given the neutral values that depend on the route."""
+    body.finish(_IGNORED, _NEUTRAL | {name: (value,) for name, value in own.items()})
+
+
+def _read_tool_use(body: Body, asked: Asked) -> None:
+    options, tools = asked.options, read_tools(body)
+    mode, allowed = read_tool_choice(body, tools)
+    asked.max_calls = 1 if body.take("parallel_tool_calls", bool) is False else None
+    if mode == "none" or not allowed:
+        return
+    functions = {name: tool["function"] for name, tool in allowed.items()}
+    # Unless a call is forced, only the prompt keeps the model from the tools that are not allowed.
+    options["tools"] = [*(tools if mode == "required" else allowed).values()]
+    options["keep_special_tokens"] = [*(options["keep_special_tokens"] or ()), *MARKERS]
+    asked.tool_names = frozenset(functions)
+    if mode == "required":
+        options |= dict.fromkeys(_GUIDES.values())
+        options |= {"json_schema": call_schema(functions), "stop": []}
+    elif options["json_schema"] is not None:
+        options["json_schema"] = call_schema(functions, _as_object(options["json_schema"]))
+    elif strict := frozenset(name for name in functions if functions[name].get("strict")):
+        for guide in ("regex", "choice"):
+            if options[guide] is not None:
+                raise FieldError(guide, "cannot be combined with a strict tool")
+        options["json_schema"], asked.strict_names = {"x-tool-calls": options["tools"]}, strict
 
 
 def _read_shared(body: Body, prompts: list[Any]) -> Asked:
     options = {name: body.take(name) for name in _SAMPLING}
     options["n"] = body.take("n", int)
+    options["keep_special_tokens"] = body.take("keep_special_tokens", list)
     if body.take("best_of", int) not in (None, 1, options["n"]):
         raise FieldError("best_of", "is implemented only as equal to n")
     if isinstance(options["stop"], list):
@@ -172,10 +162,10 @@ def _read_shared(body: Body, prompts: list[Any]) -> Asked:
     if options["top_p"] == 0:  # to OpenAI, only the likeliest token
         options |= {"top_p": None, "temperature": 0}
     limits = [body.take(name, int) for name in ("max_completion_tokens", "max_tokens")]
-    options["max_tokens"] = next((limit for limit in limits if limit is not None), None)
+    options["max_tokens"] = min((limit for limit in limits if limit is not None), default=None)
 
-    structured = Body(body.take("structured_outputs", dict) or {})
-    guides = [("json_schema", _read_format(body.take("response_format", dict)))]
+    structured = body.take_object("structured_outputs")
+    guides = [("json_schema", _read_format(body.take_object("response_format")))]
     for theirs, ours in _GUIDES.items():
         guides += [(ours, body.take(f"guided_{theirs}")), (ours, structured.take(theirs))]
     structured.finish()
@@ -188,9 +178,18 @@ def _read_shared(body: Body, prompts: list[Any]) -> Asked:
             f"the sampling fields, counted once for each prompt, are over {_MAX_OPTION_BYTES} bytes"
         )
 
-    wants_usage = (body.take("stream_options", dict) or {}).get("include_usage") in (True, "true")
-    stream = bool(body.take("stream", bool))
-    return Asked(body.take("model", str) or None, prompts, options, stream, wants_usage)
+    streaming = body.take_object("stream_options")
+    at_end, running = (_flag(streaming, x) for x in ("include_usage", "continuous_usage_stats"))
+    streaming.finish(neutral={"include_obfuscation": (False,)})
+    model, stream = body.take("model", str) or None, bool(body.take("stream", bool))
+    return Asked(model, prompts, options, stream, at_end or running, running, body.num_bytes)
+
+
+def _flag(body: Body, name: str) -> bool:
+    """Load tools send these as text."""
+    if (value := body.take(name)) not in (None, True, False, "true", "false"):
+        raise body.error(name, "must be true or false")
+    return value in (True, "true")
 
 
 def _as_object(schema: Any) -> dict[str, Any]:
@@ -201,35 +200,14 @@ def _as_object(schema: Any) -> dict[str, Any]:
     return schema
 
 
-def _read_format(form: dict[str, Any] | None) -> Any:
-    kind = form.get("type") if form else "text"
-    if form and kind == "json_schema" and isinstance(form.get("json_schema"), dict):
-        schema = form["json_schema"].get("schema")
-        return {"type": "object"} if schema is None else schema
-    if kind not in ("text", "json_object"):
-        raise FieldError("response_format", "must be text, json_object, or json_schema with one")
-    return {"type": "object"} if kind == "json_object" else None
-
-
-def _for_template(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates test whether a key is there, know no developer, and print arguments as JSON."""
-    message = {key: value for key, value in message.items() if value not in (None, [])}
-    if message.get("role") in ("assistant", "tool"):
-        message.setdefault("content", "")
-    if message.get("role") == "developer":
-        message["role"] = "system"
-    calls = message.get("tool_calls")
-    for call in calls if isinstance(calls, list) else ():
-        if _function_name(call) and isinstance(call["function"].get("arguments"), str):
-            with contextlib.suppress(ValueError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
-    return message
-
-
-def _function_name(holder: Any) -> str | None:
-    function = holder.get("function") if isinstance(holder, dict) else None
-    name = function.get("name") if isinstance(function, dict) else None
-    return name if isinstance(name, str) else None
+def _read_format(form: Body) -> Any:
+    kind, schema = form.take_one_of("type", "text", "json_object", "json_schema"), None
+    if kind == "json_schema":
+        named = form.take_object("json_schema", required=True)
+        schema = named.take("schema")
+        named.finish(("name", "description", "strict"))  # every schema is followed strictly
+    form.finish()
+    return {"type": "object"} if schema is None and kind != "text" else schema
 
 
 def _are_tokens(prompt: Any) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+# Or each token of a long run of special tokens would search all of the text that is left.
+_MAX_SLACK = 4096
 
 
 class Offsets(Generic[T]):
@@ -34,7 +36,7 @@ class Offsets(Generic[T]):
             found = text.find(word, used, used + self._slack + len(word))
             placed.append((token, self._at + max(found, used)))
             if found < 0:
-                self._slack += 4 * len(word)
+                self._slack = min(self._slack + 4 * len(word), _MAX_SLACK)
             elif word:
                 used, self._slack = found + len(word), 0
         self._at, self._text = self._at + used, text[used:]

@@ -119,7 +119,7 @@ class ChatReply(Reply):
     def __init__(self, asked: Asked, model: str) -> None:
         super().__init__(asked, model)
         self._readers = defaultdict[int, CallReader](
-            lambda: CallReader(asked.tool_names, asked.max_calls)
+            lambda: CallReader(asked.tool_names, asked.max_calls, asked.strict_names)
         )
 
     def _lay_out(self, prompt: int, index: int, piece: Completion) -> list[Json]:

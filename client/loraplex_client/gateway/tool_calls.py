@@ -10,6 +10,8 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 _OPEN, _CLOSE, _PYTHON = "<tool_call>", "</tool_call>", "<|python_tag|>"
+# A tokenizer may have these as special tokens, which the engine must then leave in the text.
+MARKERS = (_OPEN, _CLOSE, _PYTHON)
 _ARGUMENTS = ("arguments", "parameters")
 
 
@@ -72,11 +74,11 @@ class _Object:
     def __init__(self, *, tagged: bool) -> None:
         self._tagged = tagged
         self.name: Any = None
-        self.arguments = ""  # not yet taken
+        self.arguments: list[str] = []  # not yet taken
         self.has_arguments = self.has_others = self.is_done = self.is_broken = False
         self._depth, self._quoted, self._escaped = 0, False, False
         self._key: Any = None
-        self._member = ""
+        self._member: list[str] = []
 
     @property
     def has_call_shape(self) -> bool:
@@ -101,35 +103,43 @@ class _Object:
             self._quoted = char == '"'
             self._depth += (char in "{[") - (char in "}]")
         if self._key in _ARGUMENTS and self._depth + (char in "}]") > 1 and not self._member:
-            self.arguments, self.has_arguments = self.arguments + char, True
+            self.arguments.append(char)
+            self.has_arguments = True
         else:
-            self._member += char
+            self._member.append(char)
 
     def _end_part(self, mark: str) -> None:
         try:
-            value = json.loads(self._member or "null")
+            value = json.loads("".join(self._member) or "null")
         except (ValueError, RecursionError):
             self.is_broken = True
             return
         if mark != ":" and self._key == "name":
             self.name = value
         elif mark != ":" and self._key in _ARGUMENTS and isinstance(value, str):
-            self.arguments, self.has_arguments = value, True  # some models quote them
+            self.arguments, self.has_arguments = [value], True  # some models quote them
         elif mark == ":" and value not in ("name", "type", *_ARGUMENTS):
             self.has_others = True
-        self._key, self._member, self.is_done = value if mark == ":" else None, "", mark == "}"
+        self._key, self._member, self.is_done = value if mark == ":" else None, [], mark == "}"
 
 
 class CallReader:
-    """One answer's. What turns out to be no call of a known tool is given back as content."""
+    """One answer's. What turns out to be no call of a known tool is given back as content.
 
-    def __init__(self, names: Container[str], max_calls: int | None) -> None:
+    The engine checks a `strict` tool's arguments only if they come straight after its name. A call
+    of such a tool in any other shape is therefore content too.
+    """
+
+    def __init__(
+        self, names: Container[str], max_calls: int | None, strict: Container[str] = ()
+    ) -> None:
         self.num_calls = 0
-        self._names, self._max_calls = names, max_calls
-        self._held = ""  # content, unless it turns out to belong to a call
+        self._names, self._max_calls, self._strict = names, max_calls, strict
+        self._held: list[str] = []  # content, unless it turns out to belong to a call
+        self._word = ""  # the end of what is held, which may be the start of a marker
         self._object: _Object | None = None
-        self._is_call = self._has_spoken = False
-        self._content = ""
+        self._is_call = self._has_spoken = self._follows_python_tag = False
+        self._content: list[str] = []
         self._deltas: list[dict[str, Any]] = []
 
     @property
@@ -144,41 +154,59 @@ class CallReader:
             else:
                 self._read_outside(char)
         self._send_arguments()
-        if last and not (self.num_calls and _CLOSE.startswith(self._held.strip())):
+        if last and not (self.num_calls and _CLOSE.startswith("".join(self._held).strip())):
             self._give_back()
-        news, self._content, self._deltas = (self._content, self._deltas), "", []
+        news, self._content, self._deltas = ("".join(self._content), self._deltas), [], []
         return news
 
     def _read_outside(self, char: str) -> None:
-        self._held += char
-        word = self._held.lstrip().removeprefix(_PYTHON)
-        if word == _OPEN or (word == "{" and not self._has_spoken):
+        if char == "<" and self._word:
+            self._give_back()
+        self._held.append(char)
+        if not self._word and char.isspace():
+            return
+        word, self._word = self._word + char, ""
+        if word == _OPEN or (word == "{" and (self._follows_python_tag or not self._has_spoken)):
             self._object = _Object(tagged=word == _OPEN)
             self._object.add("{" if word == "{" else " ")
+        elif word == _PYTHON:
+            self._follows_python_tag = True
         elif self.num_calls and word in (_CLOSE, ";"):
-            self._held = ""
-        elif not any(mark.startswith(word) for mark in (_OPEN, _CLOSE, _PYTHON)):
-            self._held, rest = (self._held[:-1], char) if char == "<" else (self._held, "")
+            self._held = []
+        elif word[0] == "<" and any(mark.startswith(word) for mark in MARKERS):
+            self._word = word
+        else:
             self._give_back()
-            self._held = rest
 
     def _read_inside(self, found: _Object, char: str) -> None:
         found.add(char)
         if not self._is_call:
-            self._held += char
+            self._held.append(char)
             is_tool = isinstance(found.name, str) and found.name in self._names
-            if is_tool and found.has_call_shape:
+            has_shape = is_tool and found.has_call_shape
+            if has_shape and (found.name not in self._strict or self._is_checked(found.name)):
                 self._begin(found.name)
-            elif found.is_done or found.is_broken or (found.name is not None and not is_tool):
+            elif (
+                has_shape or found.is_done or found.is_broken or not (is_tool or found.name is None)
+            ):
                 self._object = None
+                # What broke it may be the start of the next marker.
+                again = self._held.pop() if char == "<" else ""
                 self._give_back()
+                if again:
+                    self._read_outside(again)
         if self._is_call and (found.is_done or found.is_broken):
-            found.arguments += "" if found.has_arguments else "{}"
+            found.arguments += [] if found.has_arguments else ["{}"]
             self._send_arguments()
             self._object, self._is_call = None, False
 
+    def _is_checked(self, name: str) -> bool:
+        """Whether what is held ends as the engine expects the start of a strict call to."""
+        heads = (f'"name":{json.dumps(name, ensure_ascii=False)},"{key}":{{' for key in _ARGUMENTS)
+        return _unspaced("".join(self._held)).endswith(tuple(map(_unspaced, heads)))
+
     def _begin(self, name: str) -> None:
-        self._held, self._is_call = "", True
+        self._held, self._is_call = [], True
         self.num_calls += 1
         function = {"name": name, "arguments": ""}
         self._send(
@@ -187,8 +215,8 @@ class CallReader:
 
     def _send_arguments(self) -> None:
         if self._is_call and self._object and self._object.arguments:
-            self._send({"function": {"arguments": self._object.arguments}})
-            self._object.arguments = ""
+            self._send({"function": {"arguments": "".join(self._object.arguments)}})
+            self._object.arguments = []
 
     def _send(self, delta: dict[str, Any]) -> None:
         if self._max_calls is None or self.num_calls <= self._max_calls:
@@ -196,4 +224,9 @@ class CallReader:
 
     def _give_back(self) -> None:
         self._has_spoken |= bool(self._held)
-        self._content, self._held = self._content + self._held, ""
+        self._content += self._held
+        self._held, self._word, self._follows_python_tag = [], "", False
+
+
+def _unspaced(text: str) -> bytes:
+    return b"".join(text.encode(errors="replace").split())

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import glob
-import json
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -16,11 +15,16 @@ from loraplex_client.errors import (
     NotFoundError,
     UnavailableError,
 )
+from loraplex_client.gateway import offload
 from loraplex_client.gateway.access import Caller
 from loraplex_client.grpc_transport import AsyncGrpcTransport
 from loraplex_client.results import Tensors, only_response
 
 _FRESH_SECONDS, _ASK_SECONDS = 1.0, 5.0
+# If a known model takes longer to give its facts, the old ones stand until the next question.
+_FACTS_SECONDS = 2.0
+# Slow controls of one kind that may be in the server at a time. It has few threads for controls.
+_SLOW_CONTROLS, _SHORT_TEXT_BYTES = 2, 16 * 2**10
 
 
 class Target(NamedTuple):
@@ -33,29 +37,53 @@ class Target(NamedTuple):
         return self.caller.patterns_on(self.model)
 
 
+class _Question:
+    """Callers share one question, so that they do not time out one after another."""
+
+    def __init__(self, ask: Callable[[], Awaitable[None]]) -> None:
+        self._ask, self._answered = ask, -_FRESH_SECONDS
+        self._task: asyncio.Task[None] | None = None
+
+    async def refresh(self, *, now: bool) -> None:
+        if now or time.monotonic() - self._answered > _FRESH_SECONDS:
+            if self._task is None or self._task.done():
+                self._task = asyncio.create_task(self._run())
+            await asyncio.shield(self._task)
+
+    async def _run(self) -> None:
+        try:
+            await asyncio.wait_for(self._ask(), _ASK_SECONDS)
+        except TimeoutError:
+            raise UnavailableError("the server does not answer") from None
+        self._answered = time.monotonic()
+
+
 class Upstream:
     def __init__(self, url: str) -> None:
         self._transport = AsyncGrpcTransport(inputs.split_url(url)[1], "", None)
         self._facts: dict[str, dict[str, Any]] = {}  # kept, so that a name's meaning stays
         self._ready: set[str] = set()
-        self._asked = -_FRESH_SECONDS
-        self._refreshing: asyncio.Task[None] | None = None
+        self._which_are_ready = _Question(self._read_index)
+        self._what_they_are = _Question(self._reread_facts)
+        self._conversions = asyncio.Semaphore(_SLOW_CONTROLS)
+        self._listings = asyncio.Semaphore(_SLOW_CONTROLS)
 
-    async def models(self, *, fresh: bool = False) -> dict[str, dict[str, Any]]:
-        """The Loraplex models that are ready, with their facts."""
-        if fresh or not self._ready or time.monotonic() - self._asked > _FRESH_SECONDS:
-            # Callers share one question, so that they do not time out one after another.
-            if self._refreshing is None or self._refreshing.done():
-                self._refreshing = asyncio.create_task(
-                    asyncio.wait_for(self._refresh(), _ASK_SECONDS)
-                )
-            try:
-                await asyncio.shield(self._refreshing)
-            except TimeoutError:
-                raise UnavailableError("the server does not answer") from None
+    async def require_ready(self, *, fresh: bool = False) -> None:
+        await self._which_are_ready.refresh(now=fresh or not self._ready)
         if not self._ready:
             raise UnavailableError("the server has no Loraplex model ready")
+
+    async def models(self, *, fresh: bool = False) -> dict[str, dict[str, Any]]:
+        """The Loraplex models that are ready, with their facts. Both may be a second old."""
+        await self.require_ready(fresh=fresh)
+        await self._what_they_are.refresh(now=fresh)
+        await self.require_ready()
         return {name: self._facts[name] for name in sorted(self._ready)}
+
+    async def facts(self, model: str) -> dict[str, Any]:
+        """As they are now."""
+        await self._read_facts(model)
+        return self._facts[model]
 
     def public_name(self, model: str, adapter: str) -> str:
         return adapter if len(self._facts) == 1 else f"{model}/{adapter}"
@@ -95,10 +123,23 @@ class Upstream:
             return Target(model, adapter.replace(f"+{model}/", "+"), caller)
         return None
 
-    async def ask(self, target: Target, op: str, **arguments: Any) -> dict[str, Any]:
-        """A control about that adapter, as its caller sees it."""
+    async def ask(
+        self, target: Target, op: str, num_bytes: int = 0, /, **arguments: Any
+    ) -> dict[str, Any]:
+        """A control about that adapter, as its caller sees it. `num_bytes` is of the arguments."""
         naming = {"adapter_id": target.adapter, "adapter_patterns": target.patterns}
-        return await self._control(target.model, op, **naming, **arguments)
+        return await self._control(target.model, op, num_bytes, **naming, **arguments)
+
+    async def convert(
+        self, target: Target, op: str, num_bytes: int, /, **arguments: Any
+    ) -> dict[str, Any]:
+        """Tokenizes or detokenizes. Long inputs take turns, and short ones go past them."""
+        async with self._conversions if num_bytes > _SHORT_TEXT_BYTES else contextlib.nullcontext():
+            return await self.ask(target, op, num_bytes, **arguments)
+
+    async def adapters(self, model: str, caller: Caller) -> list[dict[str, Any]]:
+        async with self._listings:
+            return (await self.ask(Target(model, None, caller), "adapters"))["adapters"]
 
     def generate(
         self, target: Target, prompt: Any, stream: bool, options: dict[str, Any]
@@ -123,14 +164,26 @@ class Upstream:
                     f"{name!r} names both the base model and an adapter: rename one of them"
                 )
 
-    async def _control(self, model: str, op: str, **arguments: Any) -> dict[str, Any]:
-        call = self._transport.call(inputs.control_inputs(op, **arguments), model)
-        return json.loads(only_response([tensors async for tensors in call])["text_output"][0])
+    async def _control(
+        self, model: str, op: str, num_bytes: int = 0, /, **arguments: Any
+    ) -> dict[str, Any]:
+        request = await offload.run(num_bytes, lambda: inputs.control_inputs(op, **arguments))
+        responses = [tensors async for tensors in self._transport.call(request, model)]
+        text = only_response(responses)["text_output"][0]
+        return await offload.run(len(text), offload.parse_reply, text)
 
-    async def _refresh(self) -> None:
+    async def _read_index(self) -> None:
         index = repository.read_index(await self._transport.index())
         ready = {model["name"] for model in index if model["state"] == "ready"}
-        for name in ready - self._ready:
-            with contextlib.suppress(LoraplexError):  # it may be another back end's
-                self._facts[name] = repository.facts(await self._control(name, "info"))
-        self._ready, self._asked = ready & self._facts.keys(), time.monotonic()
+        await asyncio.gather(*map(self._read_facts, ready - self._ready))
+        self._ready = ready & self._facts.keys()
+
+    async def _reread_facts(self) -> None:
+        """A model stays ready while it is reloaded, so the index does not show that it changed."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FACTS_SECONDS):
+                await asyncio.gather(*map(self._read_facts, self._ready))
+
+    async def _read_facts(self, model: str) -> None:
+        with contextlib.suppress(LoraplexError):  # it may be another back end's, or stopping
+            self._facts[model] = repository.facts(await self._control(model, "info"))

@@ -1,11 +1,11 @@
 """HTTP's side of a call: bounded bodies, OpenAI's errors, and answers that end with the caller."""
 
 import asyncio
-import json
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import HTTPException, Request, Response
 from starlette.exceptions import HTTPException as RouteError
@@ -18,12 +18,19 @@ from loraplex_client.errors import (
     OverloadedError,
     UnavailableError,
 )
+from loraplex_client.gateway import offload
+from loraplex_client.gateway.body import Body
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 MAX_BODY_BYTES, MAX_DEPTH = 64 * 2**20, 64
 # A reader that takes nothing for this long is dropped, or its answer would be kept for ever.
 STALL_SECONDS = 60
+_SEND_BYTES = 2**20
+# Some of the engine's messages start with the name of a tensor, which no caller here has sent.
+_PROMPT_TENSOR = re.compile(r"^(text_input|input_ids)\b")
 # In order: the error, its status, and OpenAI's type and code.
 _ERRORS: list[tuple[type[Exception], int, str, str | None]] = [
     (OverloadedError, 429, "rate_limit_error", "rate_limit_exceeded"),
@@ -50,11 +57,19 @@ async def bounded(request: Request, limit: int) -> AsyncIterator[bytes]:
         yield data
 
 
-async def read_json(request: Request) -> dict[str, Any]:
-    data = b"".join([part async for part in bounded(request, MAX_BODY_BYTES)])
+async def read_body(request: Request, read: Callable[[Body], T]) -> tuple[T, int]:
+    """What `read` makes of the request's JSON, and the size of that JSON."""
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise HTTPException(415, f"send the body uncompressed, not as {encoding[:40]}")
+    parts = [part async for part in bounded(request, MAX_BODY_BYTES)]
+    size = sum(map(len, parts))
+    return await offload.run(size, lambda: read(Body(_parse(b"".join(parts)), "", size))), size
+
+
+def _parse(data: bytes) -> dict[str, Any]:
     too_deep = InvalidArgumentError(f"the body is nested more than {MAX_DEPTH} deep")
     try:
-        body = json.loads(data)
+        body = offload.parse_request(data)
     except ValueError as error:
         raise InvalidArgumentError(f"the body is not valid JSON: {error}") from None
     except RecursionError:
@@ -80,12 +95,13 @@ def error_response(error: Exception) -> Response:
         429: {"retry-after": "1"},
         503: {"retry-after": "1"},
     }
-    return json_response(body, status, headers.get(status))
+    return json_response(body, status, headers.get(status) or getattr(error, "headers", None))
 
 
 class Answer(Response):
     """One body or, as a `stream`, server-sent events. The work is cancelled if the caller leaves.
 
+    A body is a value, or its JSON as bytes.
     Nothing is sent before the first body is made, so that an early error gets its own status.
     """
 
@@ -104,44 +120,50 @@ class Answer(Response):
             await asyncio.gather(work, left, return_exceptions=True)
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def event(data: bytes, *, more: bool = True) -> None:
-            async with asyncio.timeout(STALL_SECONDS):
-                await send(
-                    {
-                        "type": "http.response.body",
-                        "body": b"data: %s\n\n" % data,
-                        "more_body": more,
-                    }
-                )
+        async def write(data: bytes, *, more: bool = True) -> None:
+            for start in range(0, len(data), _SEND_BYTES):
+                end = start + _SEND_BYTES
+                part = {"body": data[start:end], "more_body": more or end < len(data)}
+                async with asyncio.timeout(STALL_SECONDS):
+                    await send({"type": "http.response.body", **part})
+
+        async def event(body: Any, *, more: bool = True) -> None:
+            await write(b"data: %s\n\n" % _dumps(body), more=more)
 
         async with aclosing(self._bodies) as bodies:
             try:
-                first = await anext(bodies)
+                first = _dumps(await anext(bodies))
             except Exception as error:
                 return await error_response(error)(scope, receive, send)
+            whole = [
+                (b"content-type", b"application/json"),
+                (b"content-length", b"%d" % len(first)),
+            ]
+            headers = _STREAM_HEADERS if self._stream else whole
+            await send({"type": "http.response.start", "status": 200, "headers": list(headers)})
             if not self._stream:
-                return await json_response(first)(scope, receive, send)
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await event(_dumps(first))
+                return await write(first, more=False)
+            await event(first)
             try:
                 async for body in bodies:
-                    await event(_dumps(body))
+                    await event(body)
             except TimeoutError:
                 return None
             except Exception as error:
-                await event(_dumps(_describe(error)[1]))
+                await event(_describe(error)[1])
             await event(b"[DONE]", more=False)
 
 
 def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
     status, kind, code = next(row[1:] for row in _ERRORS if isinstance(error, row[0]))
-    message = str(error)
+    message = _PROMPT_TENSOR.sub("prompt", str(error))
     if isinstance(error, RouteError):
-        status, message, kind = error.status_code, error.detail, "invalid_request_error"
+        status, message = error.status_code, error.detail
+        kind = "invalid_request_error" if status < 500 else "server_error"
         code = "invalid_api_key" if status == 401 else None
     elif not isinstance(error, LoraplexError):
         log.error("a request failed", exc_info=error)
-        message = f"the gateway failed: {type(error).__name__}"
+        message = f"the gateway failed with {type(error).__name__}. Its log has the details"
     elif status == 400 and "model's context" in message:
         code = "context_length_exceeded"
     param = getattr(error, "field", "model" if code == "model_not_found" else None)
@@ -149,4 +171,4 @@ def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def _dumps(body: Any) -> bytes:
-    return json.dumps(body, separators=(",", ":")).encode()
+    return body if isinstance(body, bytes) else offload.dump(body)

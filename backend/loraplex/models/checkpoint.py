@@ -8,7 +8,7 @@ import torch
 from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.layout import DTYPES
 from loraplex.models.config import PRODUCTS, ModelConfig, Module, bare_name
-from loraplex.models.weight_files import WeightFiles
+from loraplex.models.weight_files import UNGATHERED, WeightFiles
 
 # Old checkpoints carry these buffers, which transformers also works out afresh.
 _DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".position_ids")
@@ -61,14 +61,23 @@ class Checkpoint:
     def read(self, name: str, *shape: int) -> torch.Tensor:
         name = self._stored_name(name)
         if name not in self._files.names:
-            raise InvalidArgumentError(f"the model's weights lack {name}")
+            remedy = "Check that config.json and the weights are of one model"
+            if any(".lora_A." in stored for stored in self._files.names):
+                remedy = "They hold an unmerged LoRA: call PEFT's merge_and_unload before saving"
+            raise InvalidArgumentError(f"the model's weights lack {name}. {remedy}")
         tensor = self._files.read(name)
+        if not tensor.numel() or tensor.ndim == 1 < len(shape):
+            raise InvalidArgumentError(
+                f"the model's {name} is {list(tensor.shape)}, not {list(shape)}. {UNGATHERED}"
+            )
         if tensor.shape != shape:
             raise InvalidArgumentError(
                 f"the model's {name} is {list(tensor.shape)}, but its config implies {list(shape)}"
             )
         if tensor.dtype not in (*DTYPES, torch.float64):
-            raise InvalidArgumentError(f"the model's {name} is {tensor.dtype}: not implemented")
+            raise InvalidArgumentError(
+                f"the model's {name} is {tensor.dtype}: not implemented. Serve an unquantised copy"
+            )
         self._unread.discard(name)
         return tensor
 
@@ -78,7 +87,8 @@ class Checkpoint:
         if self._unread:
             raise InvalidArgumentError(
                 f"the model's weights hold {len(self._unread)} tensors that its architecture "
-                f"does not use, such as {min(self._unread)}"
+                f"does not use, such as {min(self._unread)}. If config.json is right, load the "
+                "model in transformers and call save_pretrained to drop them"
             )
 
     def _stored_name(self, name: str) -> str:

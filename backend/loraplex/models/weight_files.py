@@ -8,11 +8,17 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from loraplex.errors import InvalidArgumentError
-from loraplex.parsing import read_object
+from loraplex.parsing import PLACEHOLDER_BYTES, read_object, refuse_placeholder
 from loraplex.paths import ascii_alias
 
 # In order of preference. Each may instead be shards, listed in NAME.index.json.
 _WHOLE = ("model.safetensors", "pytorch_model.bin")
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz", ".h5", ".onnx")
+UNGATHERED = (
+    "It was probably saved under DeepSpeed ZeRO-3 or FSDP, while each process held only a part. "
+    "Gather the weights and save it again. For ZeRO-3, set "
+    "stage3_gather_16bit_weights_on_model_save, or run the checkpoint's zero_to_fp32.py"
+)
 
 
 class WeightFiles:
@@ -39,6 +45,11 @@ class WeightFiles:
         self._read_old_pickle = lru_cache(0)(_unpickle)
 
     def _names_in(self, path: Path) -> list[str]:
+        try:
+            with path.open("rb") as file:
+                refuse_placeholder(file.read(PLACEHOLDER_BYTES), f"the model's {path.name}")
+        except OSError as error:
+            raise _unreadable(path, error.strerror) from None
         if path.suffix == ".bin":
             return list(self._read_pickle(path))
         with _open(path) as tensors:
@@ -53,32 +64,52 @@ def _list_files(folder: Path) -> list[Path]:
         if (folder / name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
-            shards = set(read_object(index).get("weight_map", {}).values())
-            return [folder / shard for shard in sorted(shards)]
+            shards = read_object(index).get("weight_map")
+            if not isinstance(shards, dict):
+                raise _unreadable(index, "it has no weight_map")
+            return [folder / shard for shard in sorted(set(map(str, shards.values())))]
     raise InvalidArgumentError(
         f"{folder} has neither {' nor '.join(_WHOLE)}, nor an index of their shards. "
-        "Load the model in transformers and call save_pretrained to convert it"
+        f"{other_weights(folder)}Copy it again, or convert it with transformers' save_pretrained"
     )
+
+
+def other_weights(folder: Path) -> str:
+    """A sentence on what a folder holds in place of the weights that were looked for, if any."""
+    names = [
+        path.name + " (a broken link)" * (not path.exists())
+        for path in sorted(folder.iterdir())
+        if path.suffix in _SUFFIXES and path.name != "training_args.bin"
+    ]
+    return f"It holds {', '.join(names[:3])}{', ...' * (len(names) > 3)}. " if names else ""
 
 
 def _open(path: Path) -> safe_open:
     try:
         return safe_open(path, framework="pt")
     except (OSError, SafetensorError) as error:
-        raise InvalidArgumentError(f"cannot read the model's {path.name}: {error}") from None
+        raise _unreadable(path, error) from None
 
 
 def _unpickle(path: Path, mapped: bool = False) -> dict[str, torch.Tensor]:
     try:
         with ascii_alias(path) as alias:
             tensors = torch.load(alias, map_location="cpu", weights_only=True, mmap=mapped)
-        if not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
-            raise ValueError("it is no flat dictionary of tensors")
+        require_flat(tensors)
     except Exception as error:  # unpickling raises many kinds
-        raise InvalidArgumentError(
-            f"cannot read the model's {path.name}: {unpickling_fault(error)}"
-        ) from None
+        raise _unreadable(path, unpickling_fault(error)) from None
     return tensors
+
+
+def _unreadable(path: Path, reason: object) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"cannot read the model's {path.name}: {reason}. Copy or download it again"
+    )
+
+
+def require_flat(loaded: object) -> None:
+    if not isinstance(loaded, dict) or not all(map(torch.is_tensor, loaded.values())):
+        raise ValueError("it is no flat dictionary of tensors")
 
 
 def unpickling_fault(error: Exception) -> str:

@@ -52,7 +52,7 @@ def refusal(engine, tiny, name):
         ("init_lora_weights", "pissa"),
         ("peft_type", "IA3"),
         ("task_type", "SEQ_CLS"),
-        ("an_option_of_next_year", 3),
+        ("use_a_variant_of_next_year", True),
         ("r", 0),
         ("lora_alpha", "big"),
         ("target_modules", "("),

@@ -1,40 +1,19 @@
-"""Reads adapter_config.json. Every option is honoured, known to be harmless, or refused by name."""
+"""Reads the options of adapter_config.json that are obeyed, and applies them as PEFT does."""
 
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 import regex
 
+from loraplex.adapters.kinds import check_initialisation, check_method, read_task
+from loraplex.adapters.options import MERGE, Options
 from loraplex.errors import InvalidArgumentError, shown
 
-MERGE = "Merge it into the base model and serve that"
-
-# These matter only in training, only beside an option that is refused, or not once it is saved.
-_HARMLESS = {
-    "astra_config",
-    "auto_mapping",
-    "bias",  # the trained biases are in the weights file
-    "corda_config",
-    "eva_config",
-    "fan_in_fan_out",  # PEFT corrects it to suit each module
-    "inference_mode",
-    "loftq_config",
-    "lora_dropout",
-    "lora_ga_config",
-    "megatron_core",
-    "peft_version",
-    "qalora_group_size",
-    "revision",
-    "runtime_config",
-}
-# The others change the base weights that the adapter is then trained on.
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
 _TIED = ("embed_tokens", "lm_head")
-_CLASSIFIERS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 MAX_RANK = 8192
 _RANKS = f"a whole number from 1 to {MAX_RANK}"
 _PATTERN_SECONDS = 2
@@ -58,6 +37,7 @@ class AdapterConfig:
     trainable_tokens: Mapping[str, list[int]] = field(default_factory=dict)  # "" is the embedding
     ties_weights: bool = False
     invocation: tuple[int, ...] = ()
+    is_dormant: bool = False  # an activated LoRA that no prompt activates
     base_model: str | None = None
     is_mlx: bool = False  # then the tensors alone say which modules are targets
     warnings: tuple[str, ...] = ()
@@ -100,14 +80,31 @@ class AdapterConfig:
 
 
 def parse_config(raw: Mapping[str, Any]) -> AdapterConfig:
-    options = _Options(raw)
+    options = Options(raw)
     if "peft_type" not in raw and "lora_parameters" in raw:
         return _parse_mlx(options)
-    _check_kind(options)
+    check_method(options)
+    task = read_task(options)
+    check_initialisation(options)
+    if raw.get("lora_alpha", 0) is None:  # no tensor's shape would show a wrong guess
+        raise InvalidArgumentError("its lora_alpha is null. Set it to the value used in training")
     layers = options.take("layers_to_transform", _one_or_list(_is_index), "layer numbers")
     patterns = options.take("layers_pattern", _one_or_list(_is_pattern), "patterns") or []
     tokens = options.take("trainable_token_indices", _are_token_lists, "distinct token ids") or {}
     invocation = options.take("alora_invocation_tokens", _list_of(_is_index), "token ids")
+    # Only PEFT's class for this task looks for the invocation.
+    if is_dormant := bool(invocation) and task != "CAUSAL_LM":
+        options.warnings.append(
+            f"it is an activated LoRA whose task_type is {shown(task)}, so its deltas are never "
+            'applied, as in PEFT. Set task_type to "CAUSAL_LM"'
+        )
+    if options.text("invocation_string") and not invocation:
+        raise InvalidArgumentError(
+            "it sets invocation_string, so it is an activated LoRA from before PEFT had those. "
+            "Put that string's token ids in alora_invocation_tokens"
+        )
+    if (revision := options.text("revision")) not in (None, "", "main"):
+        options.warnings.append(f"it was trained on revision {shown(revision)} of its base model")
     config = AdapterConfig(
         rank=options.take("r", _is_rank, _RANKS, 8),
         alpha=options.take("lora_alpha", _is_number, "a number", 8),
@@ -126,73 +123,27 @@ def parse_config(raw: Mapping[str, Any]) -> AdapterConfig:
         trainable_tokens=tokens if isinstance(tokens, dict) else {"": tokens},
         ties_weights=options.flag("ensure_weight_tying"),
         invocation=tuple(invocation or ()),
-        base_model=options.take("base_model_name_or_path", _is_text, "a string"),
+        is_dormant=is_dormant,
+        base_model=options.text("base_model_name_or_path"),
     )
-    if unknown := options.left_on():
-        raise InvalidArgumentError(f"it sets {unknown}, which is not implemented. {MERGE}")
+    options.drop_the_rest()
+    if config.layers and isinstance(config.target_modules, str):
+        raise InvalidArgumentError(
+            "it sets layers_to_transform beside a pattern in target_modules, which PEFT refuses "
+            "too. List the modules' names, or put the layers in the pattern"
+        )
     if config.dora and (config.lora_bias or config.invocation):
         raise InvalidArgumentError(
             "it sets use_dora with lora_bias or alora_invocation_tokens, which PEFT refuses too. "
             "Restore the config that it was trained with"
         )
-    return config
+    return replace(config, warnings=tuple(options.warnings))
 
 
-class _Options:
-    """Hands out each option once, so that what nobody took is known."""
-
-    def __init__(self, raw: Mapping[str, Any]) -> None:
-        self._left = {name: value for name, value in raw.items() if value is not None}
-
-    def take(
-        self, name: str, check: Callable[[Any], bool], wanted: str, default: Any = None
-    ) -> Any:
-        value = self._left.pop(name, default)
-        if value is not None and not check(value):
-            raise InvalidArgumentError(
-                f"{name} must be {wanted}, not {shown(value)}. Correct adapter_config.json"
-            )
-        return value
-
-    def flag(self, name: str) -> bool:
-        return self.take(name, lambda value: type(value) is bool, "true or false", False)
-
-    def left_on(self) -> str:
-        # Not `value in (False, ...)`, since 0 equals False and may well mean something.
-        return ", ".join(
-            f"{name}={shown(value)}"
-            for name, value in self._left.items()
-            if name not in _HARMLESS and value is not False and value not in ([], {}, "")
-        )
-
-
-def _check_kind(options: _Options) -> None:
-    kind = options.take("peft_type", _is_text, "a string")
-    if kind is None:
-        raise InvalidArgumentError(
-            "adapter_config.json has no peft_type, so it is not an adapter's config. "
-            "Copy the one that PEFT or mlx-lm saved"
-        )
-    if kind != "LORA":
-        raise InvalidArgumentError(f"its peft_type is {shown(kind)}, not 'LORA'. {MERGE}")
-    if (task := options.take("task_type", _is_text, "a string")) in _CLASSIFIERS:
-        raise InvalidArgumentError(
-            f"its task_type is {task}, so it has a classification head and generates no text. "
-            "Serve it from a classification server"
-        )
-    init = options.take("init_lora_weights", lambda x: isinstance(x, str | bool), "a name", True)
-    if (init.lower() if isinstance(init, str) else init) not in _PLAIN_INITS:
-        raise InvalidArgumentError(
-            f"its init_lora_weights is {shown(init)}, so it was trained on altered base weights. "
-            "To convert PiSSA, OLoRA or CorDA, save it with "
-            f"path_initial_model_for_weight_conversion. Or: {MERGE.lower()}"
-        )
-
-
-def _parse_mlx(options: _Options) -> AdapterConfig:
+def _parse_mlx(options: Options) -> AdapterConfig:
     """The rest of mlx-lm's file is the settings of the training run."""
-    lora = _Options(options.take("lora_parameters", lambda x: isinstance(x, dict), "an object", {}))
-    kind = options.take("fine_tune_type", _is_text, "a string", "lora")
+    lora = Options(options.take("lora_parameters", lambda x: isinstance(x, dict), "an object", {}))
+    kind = options.text("fine_tune_type", "lora")
     if kind not in ("lora", "dora"):
         raise InvalidArgumentError(f"its fine_tune_type is {shown(kind)}, not a LoRA. {MERGE}")
     rank = lora.take("rank", _is_rank, _RANKS, 8)
@@ -206,12 +157,14 @@ def _parse_mlx(options: _Options) -> AdapterConfig:
     lora.take("dropout", _is_number, "a number")
     lora.take("keys", _list_of(_is_text), "module names")
     if unknown := lora.left_on():
-        raise InvalidArgumentError(f"lora_parameters sets {unknown}: not implemented. {MERGE}")
+        raise InvalidArgumentError(
+            f"lora_parameters sets {lora.spell(unknown)}: not implemented. {MERGE}"
+        )
     return AdapterConfig(
         rank,
         scale * rank,
         dora=kind == "dora" or options.flag("use_dora"),
-        base_model=options.take("model", _is_text, "a string"),
+        base_model=options.text("model"),
         is_mlx=True,
         warnings=tuple(warnings),
     )

@@ -14,8 +14,8 @@ import torch
 
 from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.memory import reserve
-from loraplex.models.weight_files import unpickling_fault
-from loraplex.parsing import parse_object
+from loraplex.models.weight_files import UNGATHERED, require_flat, unpickling_fault
+from loraplex.parsing import PLACEHOLDER_BYTES, parse_object, refuse_placeholder
 
 try:
     # SHA-256 took over three times as long, and a third of the time to load an adapter.
@@ -42,7 +42,17 @@ TEXT_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
-_WATCHED = (CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES)
+# Trained weights that PEFT never reads: LLaVA's, LongLoRA's and vLLM's.
+UNREAD_FILES = (
+    "mm_projector.bin",
+    "new_embeddings.bin",
+    "new_embeddings.safetensors",
+    "non_lora_trainables.bin",
+    "trainable_params.bin",
+)
+# sentence-transformers saves this beside an embedding model's adapter, which may have no task_type.
+EMBEDDER_FILE = "config_sentence_transformers.json"
+_WATCHED = (CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES, *UNREAD_FILES, EMBEDDER_FILE)
 # Files that changed more lately than this may be part of a copy that is still going on.
 SETTLE_SECONDS = 1.0
 
@@ -50,7 +60,14 @@ SETTLE_SECONDS = 1.0
 _SPARE_BYTES = 64 * 2**20
 _spare: deque[torch.Tensor] = deque(maxlen=1)
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
 
 
 class FileStamp(NamedTuple):
@@ -129,20 +146,43 @@ def content_digest(files: Mapping[str, Any]) -> str:
 
 def parse_tensors(name: str, data: torch.Tensor) -> dict[str, torch.Tensor]:
     """The tensors may be views of `data`."""
+    refuse_placeholder(data[:PLACEHOLDER_BYTES].numpy().tobytes(), name)
     try:
-        return _parse_pickle(data) if name.endswith(".bin") else _parse_safetensors(data)
+        tensors = _parse_pickle(data) if name.endswith(".bin") else _parse_safetensors(data)
+    except _NotFloatError as error:
+        raise InvalidArgumentError(
+            f"in {name}, {error}, not floating point. Save the adapter alone and unquantised, "
+            "with PEFT's save_pretrained"
+        ) from None
     except Exception as error:  # unpickling raises many kinds
         reason = unpickling_fault(error)
         raise InvalidArgumentError(
-            f"{name} is cut off, damaged or not floating point ({reason}). Save or copy it again"
+            f"{name} is cut off, damaged or in another format ({reason}). Save or copy it again"
         ) from None
+    if not tensors:
+        raise InvalidArgumentError(
+            f"{name} holds no tensor. It was probably saved under DeepSpeed ZeRO-3 or FSDP, or "
+            "with state_dict overridden. Save it again, from the whole state dict"
+        )
+    for key, tensor in tensors.items():
+        if not tensor.numel():
+            raise InvalidArgumentError(f"in {name}, {key} is empty. {UNGATHERED}")
+    # bf16 holds every 8-bit float exactly.
+    return {key: t.bfloat16() if t.itemsize == 1 else t for key, t in tensors.items()}
+
+
+class _NotFloatError(Exception):
+    pass
 
 
 def _parse_pickle(data: torch.Tensor) -> dict[str, torch.Tensor]:
     tensors = torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)
+    require_flat(tensors)
     for key, tensor in tensors.items():
-        if tensor.dtype not in _DTYPES.values() or tensor.layout != torch.strided:
-            raise ValueError(f"{key} is {tensor.dtype}")
+        if tensor.dtype not in _DTYPES.values():
+            raise _NotFloatError(f"{key} is {tensor.dtype}")
+        if tensor.layout != torch.strided or tensor.is_meta:
+            raise ValueError(f"{key} is sparse, or was saved without its values")
     return {str(key): tensor.detach().resolve_neg() for key, tensor in tensors.items()}
 
 
@@ -157,13 +197,14 @@ def _parse_safetensors(data: torch.Tensor) -> dict[str, torch.Tensor]:
     tensors = {}
     for key, entry in header.items():
         if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"{key} is {entry['dtype']}")
+            raise _NotFloatError(f"{key} is {entry['dtype']}")
         dtype, (start, end) = _DTYPES[entry["dtype"]], entry["data_offsets"]
         if not 0 <= start <= end <= len(array) - body:
             raise ValueError(f"{key} runs past its end")
-        if end - start != math.prod(entry["shape"]) * dtype.itemsize or end == start:
-            raise ValueError(f"{key} is empty, or not of the size of its shape")
+        if end - start != math.prod(entry["shape"]) * dtype.itemsize:
+            raise ValueError(f"{key} is not of the size of its shape")
         raw = array[body + start : body + end]
         raw = raw.copy() if (body + start) % dtype.itemsize else raw
-        tensors[key] = torch.frombuffer(raw, dtype=dtype).view(entry["shape"])
+        flat = torch.frombuffer(raw, dtype=dtype) if len(raw) else torch.empty(0)
+        tensors[key] = flat.view(entry["shape"])
     return tensors

@@ -6,9 +6,11 @@ from functools import lru_cache
 
 import torch
 
-from loraplex.adapters.config import MERGE, AdapterConfig
+from loraplex.adapters.config import AdapterConfig
+from loraplex.adapters.options import MERGE
 from loraplex.errors import InvalidArgumentError
 from loraplex.models.config import AnyModule, ModelConfig, bare_name
+from loraplex.models.weight_files import UNGATHERED
 
 # What torch.compile, checkpointing and FSDP put into a module's name.
 _HIDDEN_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -30,6 +32,8 @@ _ENDINGS = {
     r"weight": "weight",
     r"bias": "bias",
 }
+# What VeLoRA and MonteCLoRA keep for training, and buffers that transformers works out afresh.
+_INERT = re.compile(r"\.(lora_velora_embed|lora_monteclora_sampler|rotary_emb\.inv_freq)(\.|$)")
 _KEY_NAMES = {"A": "lora_A", "B": "lora_B", "B's bias": "lora_B.bias"}
 
 
@@ -43,14 +47,18 @@ class Saved:
         modules = {bare_name(module.name): module for module in every}
         self._parts: dict[tuple[str, str], tuple[str, torch.Tensor]] = {}
         self._names: dict[str, str] = {}
+        # PEFT ties the head to a saved embedding, and takes the head out of modules_to_save.
+        ties = model.tied_head and config.ties_weights and config.saves(model.embedding.name)
         strays = []
         for key, tensor in tensors.items():
             name, short_name, part = _split(key)
             if (module := modules.get(short_name)) is None:
-                strays.append(key)
+                if not _INERT.search(key):
+                    strays.append(key)
                 continue
             if part in ("weight", "bias"):
-                part = f"{'own' if config.saves(name) else 'base'} {part}"
+                is_own = config.saves(name) or (ties and module is model.head)
+                part = f"{'own' if is_own else 'base'} {part}"
             elif part.startswith("mlx") and tensor.ndim == 2:
                 part, tensor = part[-1], tensor.T
             first_key, first = self._parts.setdefault((module.name, part), (key, tensor))
@@ -75,9 +83,11 @@ class Saved:
     def take(self, module: AnyModule, part: str, *shape: int) -> torch.Tensor | None:
         key, tensor = self._parts.pop((module.name, part), ("", None))
         if tensor is not None and tensor.shape != shape:
+            if tensor.ndim == 1 < len(shape):
+                raise InvalidArgumentError(f"{key} is flat, not {list(shape)}. {UNGATHERED}")
             raise InvalidArgumentError(
                 f"{key} is {list(tensor.shape)}, where this model and the adapter's config call "
-                f"for {list(shape)}. Serve it on the base model that it was trained on"
+                f"for {list(shape)}. {_remedy(part, tensor.shape, shape)}"
             )
         return tensor
 
@@ -121,6 +131,14 @@ def _split(key: str) -> tuple[str, str, str]:
             name = key[: match.start()].removeprefix("module.").removeprefix("base_model.model.")
             return name, bare_name(name), part
     return key, bare_name(key), "weight"  # a parameter that stands alone, if anything
+
+
+def _remedy(part: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> str:
+    """A tensor of another rank is no sign of another base model."""
+    axis = {"A": 1, "B": 0}.get(part)  # whose length the model sets
+    if axis is not None and len(found) == 2 and found[axis] == wanted[axis]:
+        return "Its r or rank_pattern is not that of its weights: restore its own config"
+    return "Serve it on the base model that it was trained on"
 
 
 def _refuse_strays(keys: list[str]) -> None:

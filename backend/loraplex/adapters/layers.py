@@ -7,6 +7,7 @@ import torch
 
 from loraplex.adapters.config import AdapterConfig
 from loraplex.adapters.keys import Saved
+from loraplex.adapters.options import MERGE
 from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.tiling import LoraWeights
 from loraplex.models.adaptation import Feature
@@ -35,11 +36,15 @@ class LayerChanges:
         self.replaced: list[str] = []  # what keeps it from being a sum of deltas
 
     def take_lora(
-        self, module: AnyModule, in_features: int, out_features: int, *, tied: bool = False
+        self, module: AnyModule, in_features: int, out_features: int, tied_rank: int | None = None
     ) -> LoraWeights | None:
-        """None if the module is no target. A `tied` one is a target if it has tensors."""
+        """None if the module is no target.
+
+        A head that shares the embedding's LoRA is a target if it has tensors. As in PEFT, they have
+        the embedding's `tied_rank`, and the scale is still that of the head's own rank and alpha.
+        """
         saved, config, name = self._saved, self._config, self._saved.name(module)
-        if config.is_mlx or tied:
+        if config.is_mlx or tied_rank:
             is_target = saved.peek(module, "A") is not None or saved.peek(module, "B") is not None
         else:
             defaults = self._model.names.default_targets
@@ -49,6 +54,7 @@ class LayerChanges:
         if not is_target:
             return None
         rank, scale = config.rank_and_scale(name)
+        rank = tied_rank or rank
         a = saved.require(module, "A", rank, in_features)
         b = saved.require(module, "B", out_features, rank)
         dtype = self._storage_dtype(a.dtype if a.dtype == b.dtype else torch.float32)
@@ -61,6 +67,7 @@ class LayerChanges:
         return LoraWeights(a, b, scale, bias)
 
     def add_projection(self, module: Module) -> None:
+        self._drop_base_copy(module)
         lora = self.take_lora(module, module.in_features, module.out_features)
         gain = None
         if lora is not None:
@@ -128,6 +135,23 @@ class LayerChanges:
         """PEFT may save the base's beside its own copy, which is then the one that it runs."""
         own, base = (self._saved.take(module, f"{x} {kind}", *shape) for x in ("own", "base"))
         return base if own is None else own
+
+    def _drop_base_copy(self, module: Module) -> None:
+        """A whole model's state dict has each base matrix beside its LoRA."""
+        if self._saved.peek(module, "own weight") is not None:
+            raise InvalidArgumentError(
+                f"its modules_to_save replaces {module.name} whole, which is implemented only for "
+                f"norms, the embedding and the head. {MERGE}"
+            )
+        if (copy := self._saved.peek(module, "base weight")) is not None:
+            base = self._base().weight(module)
+            if equal_values(copy, base.T if self._model.names.transposed else base):
+                self._saved.take(module, "base weight", *copy.shape)
+
+
+def equal_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    common = torch.promote_types(a.dtype, b.dtype)
+    return torch.equal(a.to(common), b.to(common))
 
 
 def _spans(module: Module) -> list[tuple[int, tuple[int, int]]]:

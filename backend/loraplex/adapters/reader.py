@@ -4,13 +4,16 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 
 from loraplex.adapters.config import AdapterConfig, parse_config
 from loraplex.adapters.files import (
     CONFIG_FILE,
+    EMBEDDER_FILE,
     TEXT_FILES,
+    UNREAD_FILES,
     WEIGHTS_FILES,
     Stamp,
     content_digest,
@@ -28,10 +31,12 @@ from loraplex.kernels.interface import Kernels
 from loraplex.models.adaptation import Adaptation
 from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.config import ModelConfig
+from loraplex.models.download import refuse_text_placeholders
 from loraplex.models.sharding import Shard
 from loraplex.models.tokenizer import TextRules
 from loraplex.models.tower import TowerEdit
-from loraplex.parsing import parse_object
+from loraplex.models.weight_files import other_weights
+from loraplex.parsing import PLACEHOLDER_BYTES, parse_object, refuse_placeholder
 from loraplex.values import format_size
 
 # A loaded tokenizer takes about this many times the size of its files.
@@ -51,6 +56,7 @@ class Adapter:
     tower: TowerEdit | None
     text: TextRules
     invocation: tuple[int, ...]  # for activated LoRA
+    is_dormant: bool  # an activated LoRA that no prompt activates
     replaces: str | None  # what it does to the base's weights besides adding deltas, if anything
     targets: tuple[str, ...]  # the last parts of the adapted modules' names
     warnings: tuple[str, ...]
@@ -79,16 +85,47 @@ class AdapterReader:
     def model(self) -> ModelConfig:
         return self.shards[0].model
 
+    @cached_property
+    def _module_names(self) -> set[str]:
+        """Their last parts."""
+        every = (self.model.modules, self.model.vision_modules)
+        return {module.name.rpartition(".")[2] for modules in every for module in modules}
+
+    def check_size(self, name: str, size: int) -> None:
+        """Of a file that is to be read."""
+        limit, remedy = _MAX_CONFIG_BYTES if name == CONFIG_FILE else _MAX_TEXT_BYTES, ""
+        if name in WEIGHTS_FILES:
+            limit, remedy = self.max_bytes, " (max_adapter_bytes)"
+        if size > limit:
+            raise UnsupportedError(
+                f"its {name} has {format_size(size)}, and the limit is {format_size(limit)}{remedy}"
+            )
+
     def check_sizes(self, stamp: Stamp) -> None:
+        read = (CONFIG_FILE, stamp.weights_file, *TEXT_FILES)
         for name, file in stamp.items():
-            limit, remedy = _MAX_CONFIG_BYTES if name == CONFIG_FILE else _MAX_TEXT_BYTES, ""
-            if name in WEIGHTS_FILES:
-                limit, remedy = self.max_bytes, " (max_adapter_bytes)"
-            if file.size > limit and (name == stamp.weights_file or name not in WEIGHTS_FILES):
-                raise UnsupportedError(
-                    f"its {name} has {format_size(file.size)}, and the limit is "
-                    f"{format_size(limit)}{remedy}"
-                )
+            if name in read:
+                self.check_size(name, file.size)
+
+    def check_files(self, folder: Path, stamp: Stamp) -> tuple[str, ...]:
+        """All that can be told from the files' names and sizes. Returns warnings."""
+        if EMBEDDER_FILE in stamp:
+            raise UnsupportedError(
+                f"its {EMBEDDER_FILE} shows that it was trained to make embeddings. "
+                "Run it with sentence-transformers. If it was trained to generate, delete that file"
+            )
+        if (weights := stamp.weights_file) is None:
+            raise InvalidArgumentError(
+                f"it has no weights file: none of {', '.join(WEIGHTS_FILES)}. "
+                f"{other_weights(folder)}Copy it again, or save it with PEFT's save_pretrained"
+            )
+        if stamp.weights_bytes <= PLACEHOLDER_BYTES:
+            refuse_placeholder((folder / weights).read_bytes(), weights)
+        return tuple(
+            f"the weights in its {name} are not applied, as in PEFT"
+            for name in UNREAD_FILES
+            if name in stamp
+        )
 
     def check_config(self, source: bytes) -> tuple[AdapterConfig, tuple[str, ...]]:
         """All that can be told without the weights: the config, and warnings."""
@@ -99,18 +136,14 @@ class AdapterReader:
             raise UnsupportedError(str(error)) from None
         names, targets = self.model.names, config.target_modules
         # A pattern or a full name may be for a wrapped model, which only the weights show.
-        if isinstance(targets, list) and targets:
-            ends = {module.name.rpartition(".")[2] for module in self.model.modules}
-            ends |= {module.name.rpartition(".")[2] for module in self.model.vision_modules}
-            if ends.isdisjoint(target.rpartition(".")[2] for target in targets):
-                known = ", ".join(
-                    sorted({m.name.rpartition(".")[2] for m in self.model.projections})
-                )
-                raise UnsupportedError(
-                    f"its target_modules {shown(targets)} match no module of this "
-                    f"{self.model.family} model ({known}, {names.embedding}, lm_head). "
-                    f"Serve it on its own base model, {shown(config.base_model)}"
-                )
+        ends = {name.rpartition(".")[2] for name in targets} if isinstance(targets, list) else ()
+        if ends and self._module_names.isdisjoint(ends):
+            known = ", ".join(sorted({m.name.rpartition(".")[2] for m in self.model.projections}))
+            raise UnsupportedError(
+                f"its target_modules {shown(targets)} match no module of this "
+                f"{self.model.family} model ({known}, {names.embedding}, lm_head). "
+                f"Serve it on its own base model, {shown(config.base_model)}"
+            )
         warnings = config.warnings
         if config.base_model and not _same_model(config.base_model, self.model_name):
             warnings += (f"it was trained on {shown(config.base_model)}, not {self.model_name!r}",)
@@ -121,9 +154,11 @@ class AdapterReader:
         self.check_sizes(stamp)
         source = (folder / CONFIG_FILE).read_bytes()
         config, warnings = self.check_config(source)
-        if stamp.weights_file is None:
-            raise InvalidArgumentError(f"it has none of {', '.join(WEIGHTS_FILES)}. Copy it again")
+        warnings += self.check_files(folder, stamp)
+        assert stamp.weights_file is not None
         texts = {name: (folder / name).read_bytes() for name in TEXT_FILES if name in stamp}
+        if texts:
+            refuse_text_placeholders(folder, "its")
         with self.kernels.spare_cores(1), file_bytes(folder / stamp.weights_file) as data:
             digest = content_digest({CONFIG_FILE: source, "weights": data.numpy(), **texts})
             saved = Saved(parse_tensors(stamp.weights_file, data), config, self.model)
@@ -157,6 +192,7 @@ class AdapterReader:
             tower=tower,
             text=text,
             invocation=config.invocation,
+            is_dormant=config.is_dormant,
             replaces=next(iter(layers.replaced), None),
             targets=targets,
             warnings=warnings,

@@ -45,7 +45,10 @@ class Selection:
     def active_from(self, prompt: list[int]) -> int | None:
         """The first position that gets the deltas. As in PEFT, an activated LoRA begins at the
         last invocation in the prompt, and nowhere if there is none."""
-        invocation = list(self.terms[0][0].invocation)
+        adapter = self.terms[0][0]
+        if adapter.is_dormant:
+            return None
+        invocation = list(adapter.invocation)
         if not invocation:
             return 0
         starts = range(len(prompt) - len(invocation), -1, -1)

@@ -7,7 +7,7 @@ import torch
 
 from loraplex.adapters.config import AdapterConfig
 from loraplex.adapters.keys import Saved
-from loraplex.adapters.layers import LayerChanges
+from loraplex.adapters.layers import LayerChanges, equal_values
 from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.tiling import LoraWeights
 from loraplex.models.adaptation import EmbeddingDelta, Feature, TableEdit
@@ -105,9 +105,7 @@ class VocabularyChanges:
         if self.size == self._model.vocab_size and (table is None or len(table) == self.size):
             if table is None:
                 return None
-            base = self._base().weight(module)
-            common = torch.promote_types(table.dtype, base.dtype)
-            return None if torch.equal(table.to(common), base.to(common)) else table
+            return None if equal_values(table, self._base().weight(module)) else table
         table = self._base().weight(module)[: self.size] if table is None else table
         missing = self.size - len(table)
         covered = 0 if rows is None else int((rows[0] >= len(table)).sum())
@@ -146,10 +144,10 @@ class VocabularyChanges:
             delta = EmbeddingDelta(lookup.a.T, lookup.b.T, lookup.scale, gain)
             self.embedding = replace(self.embedding or TableEdit(), deltas=(delta,))
 
-        tied = self._model.tied_head and lookup is not None
-        lora = layers.take_lora(head, hidden, self.size, tied=tied and config.ties_lora)
-        if lora is None and lookup is not None and tied and (config.ties_lora or config.is_mlx):
-            lora = LoraWeights(lookup.b.T, lookup.a.T, lookup.scale)
+        shared = lookup if self._model.tied_head and (config.ties_lora or config.is_mlx) else None
+        lora = layers.take_lora(head, hidden, self.size, len(shared.a) if shared else None)
+        if lora is None and shared is not None:
+            lora = LoraWeights(shared.b.T, shared.a.T, config.rank_and_scale(head.name)[1])
         if lora is not None:
             self._refuse_if_normed(head)
             layers.features |= Feature.HEAD

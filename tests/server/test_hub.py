@@ -1,17 +1,15 @@
 """Adapters from a stand-in hub on loopback, and live changes on two instances."""
 
-import hashlib
 import os
 import shutil
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from loraplex_client import NotFoundError, UnavailableError
 from tests.support.engines import GREEDY
+from tests.support.hub import Hub
 from tests.support.server import Server
 
 REPOS = {"good/full": "full", "good/q-v": "q-v", "private/wide": "wide"}
@@ -19,41 +17,16 @@ REPOS = {"good/full": "full", "good/q-v": "q-v", "private/wide": "wide"}
 
 @pytest.fixture(scope="module")
 def hub(tiny):
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            hub.asked.append(self.path)
-            repo, _, rest = self.path.lstrip("/").partition("/resolve/")
-            path = tiny.adapters / REPOS.get(repo, "absent") / rest.partition("/")[2]
-            body = path.read_bytes() if path.is_file() else b""
-            self.send_response(200 if body else 400 if repo == "good/broken" else 404)
-            if not body and repo != "good/broken":
-                self.send_header(
-                    "X-Error-Code", "EntryNotFound" if repo in REPOS else "RepoNotFound"
-                )
-            self.send_header("X-Repo-Commit", "1" * 40)
-            self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
-        hub.asked = []
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+    with Hub({repo: tiny.adapters / name for repo, name in REPOS.items()}) as hub:
+        hub.refusals["good/broken"] = (400, None)
         yield hub
-        hub.shutdown()
 
 
 @pytest.fixture(scope="module")
 def served(tiny, hub, tmp_path_factory):
     home = tmp_path_factory.mktemp("hub")
     live = tiny.copy(home)
-    env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(home)}
+    env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(home)}
     flags = ["--allow-hub", "good/*", "--adapter", "mine=private/wide", "--instances", "2"]
     with Server.serve(live, *flags, "--pin", "q-v", env=env) as server, server.client() as client:
         assert not hub.asked

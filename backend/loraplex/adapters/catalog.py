@@ -1,6 +1,7 @@
 """Which folders an `adapter_id` means. The file system is the only register."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,10 +13,13 @@ from loraplex.adapters.files import CONFIG_FILE
 from loraplex.errors import InvalidArgumentError, NotFoundError, shown
 from loraplex.paths import to_path, to_text
 
+log = logging.getLogger(__name__)
+
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?", re.ASCII)
 _TERM = re.compile(
     r"\s*+(.*?\S)\s*+:\s*+([-+]?(?>\d+\.?\d*|\.\d+)(?:[eE][-+]?\d++)?)\s*+(?:\+(?=.)|\Z)"
 )
+_WILDCARD = re.compile(r"[*?\[]")
 _UPLOAD = re.compile(r"\.upload-\w{1,64}", re.ASCII)
 _MAX_TERMS, _MAX_WEIGHT, _MAX_ID_LENGTH = 32, 1e6, 4096
 
@@ -26,11 +30,22 @@ class Term(NamedTuple):
     source: Path | str  # a folder, or a hub id that is not downloaded yet
 
 
+class _FolderOrHubId(NamedTuple):
+    """An alias's target that could be either, and was no adapter's folder at the start."""
+
+    hub_id: str
+    folders: tuple[Path, ...]
+
+
 Patterns = Sequence[str] | None
 
 
 def is_visible(name: str, patterns: Patterns) -> bool:
     return patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def is_hub_id(text: str) -> bool:
+    return _HUB_ID.fullmatch(text) is not None
 
 
 class Catalog:
@@ -44,7 +59,7 @@ class Catalog:
             raise InvalidArgumentError(f"the adapter folder {self._root} does not exist")
         self._hub_patterns = hub_patterns
         self.downloaded: dict[str, Path] = {}  # by hub id
-        self._aliases: dict[str, Path | str] = {}
+        self._aliases: dict[str, Path | _FolderOrHubId] = {}
         self.base_names: set[str] = set()  # aliases of the base model itself
         for alias in aliases:
             name, _, target = alias.partition("=")
@@ -54,6 +69,8 @@ class Catalog:
                 self.base_names.add(name)
             else:
                 self._aliases[name] = self._read_target(name, target)
+                if readings := self.readings(name):
+                    log.info("%s. Until then it is taken as a hub id", readings)
 
     def resolve(self, adapter_id: str, patterns: Patterns = None) -> list[Term]:
         """An exact name wins over a mix."""
@@ -75,26 +92,47 @@ class Catalog:
             raise NotFoundError(f"no adapter {shown(name)}")
         if name in self.base_names:
             raise InvalidArgumentError(f"{shown(name)} is the base model: leave it out")
-        source = self._aliases.get(name) or self._below_root(name)
-        if name not in self._aliases and not _holds_adapter(source):
-            allowed = is_visible(name, self._hub_patterns)
-            source = name if allowed and _HUB_ID.fullmatch(name) else None
-        if isinstance(source, str):
-            return self.downloaded.get(source, source)
-        if source is None or not _holds_adapter(source):
-            raise NotFoundError(f"no adapter {shown(name)}")
-        return source
+        target = self._aliases.get(name) or self._below_root(name)
+        if isinstance(target, _FolderOrHubId):
+            folder = next(filter(_holds_adapter, target.folders), None)
+            return folder or self.downloaded.get(target.hub_id, target.hub_id)
+        if target and _holds_adapter(target):
+            return target
+        is_alias = name in self._aliases
+        if not is_alias and is_visible(name, self._hub_patterns) and is_hub_id(name):
+            return self.downloaded.get(name, name)
+        cause = ""
+        if target and os.path.isdir(target):  # noqa: PTH112
+            is_open = os.access(target, os.X_OK)
+            cause = f": its folder {f'has no {CONFIG_FILE}' if is_open else 'may not be read'}"
+        elif is_alias:
+            cause = ": the folder that it stands for is gone"
+        raise NotFoundError(f"no adapter {shown(name)}{cause}")
+
+    def readings(self, name: str) -> str | None:
+        """What an alias may mean, if that is open."""
+        if not isinstance(target := self._aliases.get(name), _FolderOrHubId):
+            return None
+        return (
+            f"adapter {shown(name)} is {shown(target.hub_id)}, which may be a folder or a hub id. "
+            f"As a folder, it is served once {' or '.join(map(to_text, target.folders))} "
+            f"holds an {CONFIG_FILE}"
+        )
 
     def names(self, patterns: Patterns = None) -> list[str]:
+        """Walks only where a pattern could match, so a tenant's listing costs only its own."""
         found: set[str] = set()
-        if patterns is None or set("*?[").intersection("".join(patterns)):
-            found.update(_walk(self._root, "", ()) if self._root else ())
-        else:  # plain names need no walk through thousands of folders
-            for name in patterns:
+        stems = []  # the text before each pattern's first wildcard
+        for pattern in ["*"] if patterns is None else patterns:
+            if wildcard := _WILDCARD.search(pattern):
+                stems.append(pattern[: wildcard.start()])
+            else:
                 with contextlib.suppress(InvalidArgumentError):
-                    found.update([name] * _holds_adapter(self._below_root(name)))
-        requested = self.downloaded.copy().keys() - self._aliases.values()
-        found |= self._aliases.keys() | requested | self.base_names
+                    found.update([pattern] * _holds_adapter(self._below_root(pattern)))
+        if stems and self._root:
+            found.update(_walk(str(self._root), "", tuple(stems), ()))
+        aliased = {x.hub_id for x in self._aliases.values() if isinstance(x, _FolderOrHubId)}
+        found |= self._aliases.keys() | (self.downloaded.copy().keys() - aliased) | self.base_names
         return sorted(name for name in found if is_visible(name, patterns))
 
     def staged(self, upload: str, name: str) -> Path:
@@ -119,18 +157,20 @@ class Catalog:
         visible = all(part and not part.startswith(".") for part in parts)
         return self._root / to_path(name) if self._root and visible else None
 
-    def _read_target(self, name: str, target: str) -> Path | str:
+    def _read_target(self, name: str, target: str) -> Path | _FolderOrHubId:
         """A path, another adapter's name, or a hub id."""
         if target in self._aliases:
             return self._aliases[target]
         is_path = target.startswith(("/", ".", "~"))
-        folders = [None if is_path else self._below_root(target), to_path(target).expanduser()]
+        places = [None if is_path else self._below_root(target), to_path(target).expanduser()]
+        folders = tuple(dict.fromkeys(place.absolute() for place in places if place))
         if folder := next(filter(_holds_adapter, folders), None):
-            return folder.absolute()
-        if _HUB_ID.fullmatch(target):
-            return target
+            return folder
+        if is_hub_id(target):
+            return _FolderOrHubId(target, folders)
         raise InvalidArgumentError(
-            f"--adapter {name}={target}: that is no adapter's folder, name or hub id"
+            f"--adapter {name}={target}: that is no adapter's folder, name or hub id. "
+            f"There is no {CONFIG_FILE} in {' or '.join(map(to_text, folders))}"
         )
 
 
@@ -161,20 +201,29 @@ def _parse_mix(text: str) -> list[tuple[str, float]]:
 
 def _holds_adapter(folder: Path | str | None) -> bool:
     # Unlike Path.is_file, this is false for names too long for the file system.
-    return folder is not None and os.path.isfile(Path(folder, CONFIG_FILE))  # noqa: PTH113
+    return folder is not None and os.path.isfile(f"{folder}/{CONFIG_FILE}")  # noqa: PTH113
 
 
-def _walk(folder: Path, prefix: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[str]:
-    """Follows links, as hub caches and Kubernetes volumes need, but never in a circle."""
+def _walk(
+    folder: str, prefix: str, stems: tuple[str, ...], ancestors: tuple[tuple[int, int], ...]
+) -> Iterator[str]:
+    """The names below `folder` that may start with one of the stems.
+
+    Follows links, as hub caches and Kubernetes volumes need, but never in a circle.
+    """
     try:
-        status = folder.stat()
+        status = os.stat(folder)  # noqa: PTH116
+        if (identity := (status.st_dev, status.st_ino)) in ancestors:
+            return
         entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
-        folders = [entry for entry in entries if entry.is_dir()]
     except OSError:
         return
-    if (identity := (status.st_dev, status.st_ino)) in ancestors:
-        return
-    if prefix and any(entry.name == CONFIG_FILE for entry in entries):
-        yield to_text(prefix[:-1])
-    for entry in folders:
-        yield from _walk(Path(entry), f"{prefix}{entry.name}/", (*ancestors, identity))
+    for entry in entries:
+        if entry.name == CONFIG_FILE:
+            if prefix:
+                yield prefix[:-1]
+        # A link is tried as a folder: asking where a looped one leads would raise.
+        elif entry.is_symlink() or entry.is_dir():
+            below = f"{prefix}{to_text(entry.name)}/"
+            if below.startswith(stems) or any(stem.startswith(below) for stem in stems):
+                yield from _walk(entry.path, below, stems, (*ancestors, identity))

@@ -46,16 +46,16 @@ class Library:
         except Exception as error:
             report(error)
             return
-        if hub_ids := [term.source for term in terms if isinstance(term.source, str)]:
+        if absent := next((term for term in terms if isinstance(term.source, str)), None):
 
             def resume(download: Future[Path]) -> None:
                 error = download.cancelled() or download.exception()
                 if isinstance(error, Exception):
-                    report(error)
+                    report(self._explain(absent.name, error))
                 elif not error:
                     self.fetch(adapter_id, claim, report, patterns)
 
-            self._download(hub_ids[0]).add_done_callback(resume)
+            self._download(str(absent.source)).add_done_callback(resume)
         else:
             folders = [Path(term.source) for term in terms]
             self.store.acquire(claim, folders, lambda: report(self._select(terms, claim)))
@@ -113,7 +113,8 @@ class Library:
     def _download(self, hub_id: str) -> Future[Path]:
         def download() -> Path:
             try:
-                return self._catalog.downloaded.setdefault(hub_id, download_adapter(hub_id))
+                folder = download_adapter(hub_id, self.store.reader.check_size)
+                return self._catalog.downloaded.setdefault(hub_id, folder)
             finally:
                 with self._lock:
                     del self._downloads[hub_id]
@@ -122,6 +123,14 @@ class Library:
             if hub_id not in self._downloads:
                 self._downloads[hub_id] = self._downloaders.submit(download)
             return self._downloads[hub_id]
+
+    def _explain(self, name: str, error: Exception) -> Exception:
+        """Why a download failed, for the name that the request gave."""
+        if isinstance(error, InvalidArgumentError):
+            return refusal(name, error)
+        if isinstance(error, LoraplexError) and (readings := self._catalog.readings(name)):
+            return type(error)(f"{readings}. As a hub id: {error}")
+        return error
 
     def _select(self, terms: Sequence[Term], claim: Claim) -> Selection | Exception:
         named, pinned = [], set()
@@ -159,6 +168,10 @@ class Library:
         self.store.reader.check_sizes(stamp)
         config, warnings = self.store.reader.check_config((source / CONFIG_FILE).read_bytes())
         entry["rank"] = max([config.rank, *config.rank_pattern.values()])
-        if fault or stamp.weights_file is None:
-            entry["error"] = fault or "it has no weights file"
+        try:
+            warnings += self.store.reader.check_files(source, stamp)
+        except InvalidArgumentError as error:
+            fault = fault or str(error)
+        if fault:
+            entry["error"] = fault
         return entry | ({"warnings": list(warnings)} if warnings else {})

@@ -10,12 +10,13 @@ import torch
 import transformers
 from PIL import Image
 
+from loraplex.adapters.catalog import is_hub_id
 from loraplex.adapters.files import CONFIG_FILE, Stamp
 from loraplex.adapters.hub import download_adapter
 from loraplex.adapters.reader import Adapter, AdapterReader, refusal
 from loraplex.adapters.text import TextReader
 from loraplex.engine import Chunk, Engine, Request
-from loraplex.errors import InvalidArgumentError, LoraplexError
+from loraplex.errors import InvalidArgumentError, LoraplexError, NotFoundError
 from loraplex.kernels.cpu.backend import CpuKernels
 from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.download import locate_model
@@ -33,9 +34,17 @@ _NEW_TOKENS = 12
 def check(name: str, settings: Settings, *, verify: bool) -> None:
     """Raises the error that a request for the adapter would get."""
     model, folder = settings.model, Path(name).expanduser().absolute()
-    if not folder.is_dir():
-        folder = download_adapter(name)
-    reader, stamp = _make_reader(settings), Stamp.of(folder)
+    if folder.exists() or not is_hub_id(name):
+        _require_adapter(folder)
+    reader = _make_reader(settings)
+    if not folder.exists():
+        try:
+            folder = download_adapter(name, reader.check_size)
+        except InvalidArgumentError as error:
+            raise refusal(name, error) from None
+        except LoraplexError as error:
+            raise type(error)(f"there is no folder {folder}. As a hub id: {error}") from None
+    stamp = Stamp.of(folder)
     try:
         adapter = reader.read(folder, stamp)
     except (InvalidArgumentError, OSError) as error:
@@ -63,12 +72,35 @@ def check(name: str, settings: Settings, *, verify: bool) -> None:
         print(f"  equals PEFT on {len(_PROMPTS)} prompts, within {error_size:.1g}")
 
 
+def _require_adapter(folder: Path) -> None:
+    if not folder.is_dir():
+        fault = "is a file" if folder.exists() else "does not exist"
+        raise NotFoundError(
+            f"{folder} {fault}. Name a folder that holds an {CONFIG_FILE}, "
+            "or a hub id such as ORG/NAME"
+        )
+    if not (folder / CONFIG_FILE).is_file():
+        hint = "Name the folder that PEFT's save_pretrained wrote"
+        if inner := sorted(path.parent.name for path in folder.glob(f"*/{CONFIG_FILE}")):
+            hint = f"Name one of the adapters in it, such as {folder / inner[0]}"
+        elif (folder / "config.json").exists():
+            hint = "It holds a whole model, which goes after --model"
+        raise NotFoundError(f"{folder} has no {CONFIG_FILE}. {hint}")
+
+
 def _make_reader(settings: Settings) -> AdapterReader:
     folder = locate_model(settings.model, weights=False)
     config = read_config(folder, settings)
     base = cache(lambda: Checkpoint(locate_model(settings.model), config))
     text = TextReader(folder, TextRules.read(folder))
-    return AdapterReader(settings.model, [Shard(config)], base, CpuKernels(1), text)
+    return AdapterReader(
+        settings.model,
+        [Shard(config)],
+        base,
+        CpuKernels(1),
+        text,
+        max_bytes=settings.max_adapter_bytes,
+    )
 
 
 @torch.no_grad()
@@ -109,7 +141,8 @@ def _compare_with_peft(folder: Path, model: str, adapter: Adapter, vocab_size: i
     for prompt, extra, (answer,) in zip(prompts, pixels, answers, strict=True):
         # Left to itself, PEFT would look for the invocation in the answer too.
         offset = len(adapter.invocation) + _NEW_TOKENS
-        extra |= {"alora_offsets": [offset]} if adapter.invocation else {}
+        if adapter.invocation and not adapter.is_dormant:
+            extra["alora_offsets"] = [offset]
         logits = judge(input_ids=torch.tensor([prompt + answer.token_ids]), **extra).logits
         rows = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
         own = rows[range(_NEW_TOKENS), answer.token_ids]

@@ -24,6 +24,7 @@ class Triton:
         self.info |= {"vocab_size": 9, "has_chat_template": True, "takes_images": False}
         self.open, self.most, self.timeouts = Counter(), Counter(), []
         self.long_texts_may_end = asyncio.Event()
+        self.is_busy = False
 
     async def index(self):
         return [{"name": "m", "state": "READY"}]
@@ -35,6 +36,8 @@ class Triton:
         self.most |= self.open
         if kind == "long":
             await self.long_texts_may_end.wait()
+        if kind == "info" and self.is_busy:
+            await asyncio.Event().wait()
         for _ in range(5):
             await asyncio.sleep(0)
         self.open[kind] -= 1
@@ -137,6 +140,20 @@ def test_a_reloaded_models_facts_are_the_new_ones(run):
         for name, adapter in (("org/new", None), ("org/old", "org/old")):
             reply = await http.post("/v1/completions", json={"model": name, "prompt": "a"})
             assert reply.json()["system_fingerprint"] == adapter
+
+    run(scenario)
+
+
+def test_a_request_does_not_wait_for_a_busy_models_facts(run, monkeypatch):
+    for name, seconds in (("_FRESH", 0), ("_FACTS", 3600), ("_ASK", 3600)):
+        monkeypatch.setattr(upstream, f"{name}_SECONDS", seconds)
+
+    async def scenario(http, triton):
+        await http.get("/v1/models")
+        triton.is_busy = True
+        for _ in range(3):
+            assert (await http.post("/v1/completions", json={"prompt": "a"})).is_success
+        assert triton.open["info"] == 1
 
     run(scenario)
 

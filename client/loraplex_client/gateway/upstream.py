@@ -21,8 +21,9 @@ from loraplex_client.grpc_transport import AsyncGrpcTransport
 from loraplex_client.results import Tensors, only_response
 
 _FRESH_SECONDS, _ASK_SECONDS = 1.0, 5.0
-# If a known model takes longer to give its facts, the old ones stand until the next question.
-_FACTS_SECONDS = 2.0
+# How long callers wait for a known model's facts before they go on with the old ones: those who
+# report the facts, and the others, whom a busy engine must not delay twice.
+_FACTS_SECONDS, _GLANCE_SECONDS = 4.0, 0.05
 # Slow controls of one kind that may be in the server at a time. It has few threads for controls.
 _SLOW_CONTROLS, _SHORT_TEXT_BYTES = 2, 16 * 2**10
 
@@ -43,12 +44,17 @@ class _Question:
     def __init__(self, ask: Callable[[], Awaitable[None]]) -> None:
         self._ask, self._answered = ask, -_FRESH_SECONDS
         self._task: asyncio.Task[None] | None = None
+        self._asked = 0.0
 
-    async def refresh(self, *, now: bool) -> None:
+    async def refresh(self, *, now: bool, patience: float | None = None) -> None:
+        """With `patience`, it returns that long after the question was asked, answered or not."""
         if now or time.monotonic() - self._answered > _FRESH_SECONDS:
             if self._task is None or self._task.done():
-                self._task = asyncio.create_task(self._run())
-            await asyncio.shield(self._task)
+                self._task, self._asked = asyncio.create_task(self._run()), time.monotonic()
+            if patience is None:
+                await asyncio.shield(self._task)
+            elif (left := self._asked + patience - time.monotonic()) > 0:
+                await asyncio.wait([self._task], timeout=left)
 
     async def _run(self) -> None:
         try:
@@ -76,9 +82,9 @@ class Upstream:
     async def models(self, *, fresh: bool = False) -> dict[str, dict[str, Any]]:
         """The Loraplex models that are ready, with their facts. Both may be a second old."""
         await self.require_ready(fresh=fresh)
-        await self._what_they_are.refresh(now=fresh)
-        await self.require_ready()
-        return {name: self._facts[name] for name in sorted(self._ready)}
+        ready = sorted(self._ready)
+        await self._what_they_are.refresh(now=fresh, patience=None if fresh else _GLANCE_SECONDS)
+        return {name: self._facts[name] for name in ready}
 
     async def facts(self, model: str) -> dict[str, Any]:
         """As they are now."""

@@ -46,7 +46,10 @@ def compile_instead_of_launching(target):
                 signature[parameter.name], constants[parameter.name] = "constexpr", value
             else:
                 signature[parameter.name] = mangle_type(value)
-                if isinstance(value, torch.Tensor):
+                is_round = isinstance(value, int) and value % 16 == 0
+                if isinstance(value, torch.Tensor) or (
+                    is_round and not parameter.do_not_specialize
+                ):
                     attributes[(i,)] = [["tt.divisibility", 16]]
         if (key := repr((kernel.__name__, signature, constants))) not in seen:
             seen.add(key)

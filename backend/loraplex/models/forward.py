@@ -12,7 +12,7 @@ from loraplex.kernels.batching import Run, build_batch
 from loraplex.kernels.cpu.backend import CpuKernels
 from loraplex.kernels.layout import PAGE_TOKENS, Pool
 from loraplex.kernels.tiling import tile_adapter
-from loraplex.models.adaptation import Adaptation, DeviceAdapter, Feature, blend
+from loraplex.models.adaptation import Adaptation, DeviceAdapter, Feature, TableEdit, blend
 from loraplex.models.decoder import Decoder
 from loraplex.models.graphs import DecodeGraphs, replays_agree
 from loraplex.models.programs import Programs
@@ -84,20 +84,33 @@ class Forward:
 
         Every rank calls it at once. It scribbles on the first pages, so the pool must be empty.
         """
-        decoder, config = self.decoder, self.decoder.config
+        decoder = self.decoder
         if decoder.kernels.device.type != "cuda":
             return
-        # With no tiles, every kernel is launched and finds nothing to do.
-        empty = tile_adapter({}, config.num_targets, self.pool.page)
-        for features in (Feature.PROJECTIONS, ~Feature(0)):
-            adapter = Adaptation(empty, features, config.vocab_size).place(self.pool, [])
-            for lengths in decoder.kernels.warm_up_steps:
-                runs = [Run([0] * n, 0, [0] * -(-n // PAGE_TOKENS), adapter) for n in lengths]
-                Forward.run(self, runs, [list(range(len(runs)))], use)
+        self.launch_every_variant(use)
         if decoder.group.can_capture:
             faults = torch.tensor([float(not replays_agree(decoder, self.pool.page))])
             if not decoder.group.sum(faults.to(decoder.kernels.device)).item():
                 self.graphs = DecodeGraphs(decoder, self.pool)
+
+    def launch_every_variant(self, use: UseLogits) -> None:
+        """`use` sees the logits of the base model's head."""
+        config, kernels = self.decoder.config, self.decoder.kernels
+        # With no tiles, every kernel is launched and finds nothing to do.
+        empty = tile_adapter({}, config.num_targets, self.pool.page)
+        plain = Adaptation(empty, Feature.PROJECTIONS, config.vocab_size)
+        cases = [plain, replace(plain, features=~Feature(0))]
+        # An adapter's own head may have any width. Multiples of 16 are compiled apart.
+        for width in (16, 17):
+            weight = torch.zeros(width, self.decoder.weights.head.in_features)
+            head = TableEdit(kernels.pack(weight))
+            cases.append(Adaptation(empty, Feature.HEAD, width, head=head))
+        for adaptation in cases:
+            adapter = adaptation.place(self.pool, [])
+            for lengths in kernels.warm_up_steps:
+                runs = [Run([0] * n, 0, [0] * -(-n // PAGE_TOKENS), adapter) for n in lengths]
+                rows = list(range(len(runs)))
+                Forward.run(self, runs, [rows], (lambda *_: None) if adaptation.head else use)
 
     def describe(self) -> list[dict[str, object]]:
         """Each rank's process and device, and the base weights that it holds."""

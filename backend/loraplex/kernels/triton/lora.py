@@ -2,6 +2,9 @@
 
 Both grids run over the step's chunks, and a program whose adapter lacks its slice or rank block
 leaves at once, so work follows real tokens and true ranks.
+
+Output widths are not `constexpr`, because the head's is the vocabulary, which an adapter may grow.
+Triton-lang then compiles two variants: for widths that are multiples of 16, and for the others.
 """
 
 import torch
@@ -37,14 +40,14 @@ def _open_chunk(chunks: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _find_columns(
-    width_0: tl.constexpr, width_1: tl.constexpr, width_2: tl.constexpr, block_n: tl.constexpr
+    width_0: int, width_1: int, width_2: int, block_n: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """This program's slice, its first column there, and the slice's width and place in a row.
 
     The grid's second axis runs over the first slice's columns, then the second's, and so on.
     """
-    end_0: tl.constexpr = (width_0 + block_n - 1) // block_n
-    end_1: tl.constexpr = end_0 + (width_1 + block_n - 1) // block_n
+    end_0 = tl.cdiv(width_0, block_n)
+    end_1 = end_0 + tl.cdiv(width_1, block_n)
     step = tl.program_id(1)
     part = (step >= end_0).to(tl.int32) + (step >= end_1).to(tl.int32)
     first = (step - tl.where(part == 0, 0, tl.where(part == 1, end_0, end_1))) * block_n
@@ -83,9 +86,9 @@ def _shrink(
     first_target: int,
     max_blocks: int,
     depth: tl.constexpr,
-    width_0: tl.constexpr,
-    width_1: tl.constexpr,
-    width_2: tl.constexpr,
+    width_0: int,
+    width_1: int,
+    width_2: int,
     tile_width: tl.constexpr,
     splits: tl.constexpr,
     block_m: tl.constexpr,
@@ -124,15 +127,15 @@ def _expand(
     first_target: int,
     max_blocks: int,
     depth: tl.constexpr,
-    width_0: tl.constexpr,
-    width_1: tl.constexpr,
-    width_2: tl.constexpr,
+    width_0: int,
+    width_1: int,
+    width_2: int,
     tile_width: tl.constexpr,
     splits: tl.constexpr,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
 ) -> None:
-    parts: tl.constexpr = 1 + (width_1 > 0) + (width_2 > 0)
+    parts = tl.where(width_2 > 0, 3, tl.where(width_1 > 0, 2, 1))
     part, first, width, offset = _find_columns(width_0, width_1, width_2, block_n)
     start, length, entry, num_blocks = _open_chunk(chunks, first_target + part)
     if num_blocks > 0:
@@ -194,10 +197,10 @@ def _rescale(
     chunks: tl.tensor,
     pool: tl.tensor,
     target: int,
-    row_stride: tl.constexpr,
-    width_0: tl.constexpr,
-    width_1: tl.constexpr,
-    width_2: tl.constexpr,
+    row_stride: int,
+    width_0: int,
+    width_1: int,
+    width_2: int,
     tile_width: tl.constexpr,
     block_m: tl.constexpr,
     block_n: tl.constexpr,

@@ -1,0 +1,72 @@
+"""Start-up launches every variant of every Triton-lang kernel, so that serving compiles nothing."""
+
+import inspect
+import random
+
+import pytest
+import torch
+import triton.language as tl
+from triton.runtime import KernelInterface
+
+from loraplex.kernels.batching import Run
+from loraplex.kernels.layout import Pool
+from loraplex.kernels.tiling import tile_adapter
+from loraplex.kernels.triton.backend import TritonKernels
+from loraplex.models.adaptation import Adaptation, Feature, TableEdit
+from loraplex.models.checkpoint import Checkpoint
+from loraplex.models.decoder import Decoder
+from loraplex.models.families import read_config
+from loraplex.models.forward import Forward
+from loraplex.models.sharding import Group, Shard
+from loraplex.models.weights import load_weights
+
+
+def variant_of(kernel, args, options):
+    """What Triton-lang looks at to decide whether a launch needs another compilation."""
+    general = getattr(kernel, "do_not_specialize", None) or getattr(kernel, "kwargs", {}).get(
+        "do_not_specialize"
+    )
+    facts = [kernel.fn.__name__, *sorted(options.items())]
+    for parameter, value in zip(
+        inspect.signature(kernel.fn).parameters.values(), args, strict=True
+    ):
+        if parameter.annotation is tl.constexpr or value is None:
+            facts.append(value)
+        elif isinstance(value, torch.Tensor):
+            facts.append((value.dtype, value.storage_offset() * value.itemsize % 16 == 0))
+        elif isinstance(value, int) and parameter.name not in (general or ()):
+            facts.append((value == 1, value % 16 == 0))
+    return tuple(facts)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_no_step_needs_a_variant_that_start_up_left_out(zoo, monkeypatch, int8):
+    variants = set()
+
+    def launcher(kernel, grid):
+        return lambda *args, **options: variants.add(variant_of(kernel, args, options))
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
+    kernels = TritonKernels(torch.device("meta"), torch.float16)
+    shard = Shard(config := read_config(model := zoo["gemma3"].model))
+    weights = load_weights(Checkpoint(model, config), shard, kernels, None, int8=int8)
+    pool = Pool(shard.page(kernels.dtype), 1, kernels.device)
+    forward = Forward(Decoder(shard, weights, kernels, Group()), pool)
+    forward.launch_every_variant(lambda *_: None)
+    compiled = set(variants)
+    assert len(compiled) > 10
+
+    draw, empty = random.Random(0), tile_adapter({}, config.num_targets, pool.page)
+    for _ in range(40):
+        width = config.vocab_size + draw.choice([0, 0, 1, 8, 16, 100])
+        head = TableEdit(torch.empty(width, config.hidden_size, dtype=kernels.dtype))
+        features = Feature(draw.randrange(2 ** len(Feature)))
+        own = Adaptation(empty, features, width, head=head if width > config.vocab_size else None)
+        adapters = [own.place(pool, []) for _ in range(draw.choice([1, 3]))]
+        lengths = draw.choice([[1], [1, 1, 1, 2, 17]])
+        runs = [
+            Run([0] * n, 0, [0, 0], draw.choice(adapters))
+            for n in draw.choices(lengths, k=draw.choice([1, 2, 16, 33, 129, 600]))
+        ]
+        forward.run(runs, [list(range(min(len(runs), 256)))], lambda *_: None)
+    assert variants == compiled

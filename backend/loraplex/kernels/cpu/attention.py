@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from loraplex.kernels.cpu.compiler import inlined, parallel, routine
+from loraplex.kernels.cpu.compiler import inlined, routine
 from loraplex.kernels.cpu.operands import Floats, Step
 from loraplex.kernels.cpu.simd import (
     LANES,
@@ -24,6 +24,7 @@ from loraplex.kernels.cpu.simd import (
     splat,
     store,
 )
+from loraplex.kernels.cpu.team import SIZE, parallel
 from loraplex.kernels.cpu.tiles import product_tile
 from loraplex.kernels.layout import DTYPES, MAX_GROUP_SIZE, MAX_HEAD_DIM, PAGE_TOKENS
 
@@ -221,7 +222,7 @@ def _attend(task: int, heads: int, step: Step, op: Attend) -> None:
 
 
 @inlined
-def attend(threads: int, step: Step, op: Attend) -> None:
+def attend(team: Pointer, step: Step, op: Attend) -> None:
     # A head prefetches the next, so one task takes all of a tile's if there is enough work.
-    heads = op.num_kv_heads if step.num_tiles >= 8 * threads else 1
-    _attend(threads, step.num_tiles * op.num_kv_heads // heads, (heads, step, op))
+    heads = op.num_kv_heads if step.num_tiles >= 8 * team[SIZE] else 1
+    _attend(team, step.num_tiles * op.num_kv_heads // heads, (heads, step, op))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from loraplex.kernels.cpu import attention, lora, matmul, program, rowwise
+from loraplex.kernels.cpu.governor import ThreadGovernor
 from loraplex.kernels.cpu.operands import Step, to_words
 from loraplex.kernels.cpu.tiles import WEIGHT_DTYPES
 from loraplex.kernels.interface import Kernels
@@ -32,18 +33,18 @@ class CpuKernels(Kernels):
 
     def __init__(self, threads: int) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
-        self._threads, self._all_threads = np.array([threads]), threads
+        self._governor = ThreadGovernor(threads)
         self._spared = 0
         self._lock = threading.Lock()
         self._arena = Arena()
 
     @property
     def threads(self) -> int:
-        return int(self._threads[0])
+        return max(1, self._governor.threads - self._spared)
 
     @contextmanager
     def spare_cores(self, count: int) -> Iterator[None]:
-        # Every kernel ends on a barrier, so one thread without a core would hold up all the rest.
+        # A thread that loses its core with a task in hand holds up all the rest.
         self._spare(count)
         try:
             yield
@@ -53,7 +54,6 @@ class CpuKernels(Kernels):
     def _spare(self, change: int) -> None:
         with self._lock:
             self._spared += change
-            self._threads[0] = max(1, self._all_threads - self._spared)
 
     def storage_dtype(self, stored: torch.dtype) -> torch.dtype:
         return stored if stored in DTYPES else torch.float32
@@ -158,7 +158,12 @@ class CpuKernels(Kernels):
 
     def run(self, words: np.ndarray, step: Step) -> None:
         """Runs a program."""
-        program.run(words, np.array(to_words(step)), self._threads)
+        governor, threads = self._governor, self.threads
+        allowed = governor.threads
+        governor.record(threads, *program.run(words, np.array(to_words(step)), threads))
+        if governor.threads != allowed:
+            # Torch's own operations, as in the sampler, each end on a barrier.
+            torch.set_num_threads(governor.threads)
 
     def _new(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape)

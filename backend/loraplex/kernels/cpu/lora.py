@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from loraplex.kernels.cpu import prefetching
-from loraplex.kernels.cpu.compiler import inlined, parallel, routine
+from loraplex.kernels.cpu.compiler import inlined, routine
 from loraplex.kernels.cpu.operands import Floats, Step
 from loraplex.kernels.cpu.rowwise import clear
 from loraplex.kernels.cpu.simd import (
@@ -17,6 +17,7 @@ from loraplex.kernels.cpu.simd import (
     store,
     table_at,
 )
+from loraplex.kernels.cpu.team import SIZE, parallel
 from loraplex.kernels.cpu.tiles import CACHE_LINE, dot_tile, product_tile
 from loraplex.kernels.layout import (
     AFFINE,
@@ -228,9 +229,9 @@ _run_jobs = parallel(run_job)
 
 
 @inlined
-def add_deltas(threads: int, step: Step, op: Deltas, overwrite: bool) -> None:
-    num_jobs, parts = count_jobs(threads, step, op)
-    _run_jobs(threads, num_jobs, (parts, step, op, overwrite, table_at(0)))
+def add_deltas(team: Pointer, step: Step, op: Deltas, overwrite: bool) -> None:
+    num_jobs, parts = count_jobs(team[SIZE], step, op)
+    _run_jobs(team, num_jobs, (parts, step, op, overwrite, table_at(0)))
 
 
 @parallel
@@ -250,5 +251,5 @@ def _rescale_chunk(task: int, step: Step, op: Rescale) -> None:
 
 
 @inlined
-def rescale(threads: int, step: Step, op: Rescale) -> None:
-    _rescale_chunk(threads, step.num_chunks * _count_parts(op), (step, op))
+def rescale(team: Pointer, step: Step, op: Rescale) -> None:
+    _rescale_chunk(team, step.num_chunks * _count_parts(op), (step, op))

@@ -10,10 +10,11 @@ import torch
 from torch.nn import functional
 
 from loraplex.kernels.cpu import lora, prefetching
-from loraplex.kernels.cpu.compiler import inlined, parallel, routine
+from loraplex.kernels.cpu.compiler import inlined, routine
 from loraplex.kernels.cpu.operands import Address, Floats, Step
 from loraplex.kernels.cpu.rowwise import add_to, clear
 from loraplex.kernels.cpu.simd import LANES, Pointer, address, claim, scratch, table_at
+from loraplex.kernels.cpu.team import SIZE, parallel
 from loraplex.kernels.cpu.tiles import CACHE_LINE, WEIGHT_DTYPES, product_tile
 
 # On AVX-512, 8 x 3, 11 x 2 and 6 x 4 measured up to a tenth slower.
@@ -151,7 +152,7 @@ def _finish_rows(task: int, tasks: int, step: Step, op: Product, beside: bool) -
 
 
 @routine
-def multiply(threads: int, step: Step, op: Product) -> None:
+def multiply(team: Pointer, step: Step, op: Product) -> None:
     """Either way the deltas are summed before they meet the base, so a row rounds the same."""
     adapted = address(op.deltas) != 0
     beside = adapted and step.num_rows <= BLOCK_ROWS
@@ -159,12 +160,12 @@ def multiply(threads: int, step: Step, op: Product) -> None:
     if adapted and step.num_adapted < step.num_rows:
         clear(op.deltas if beside else op.out, step.num_rows * op.width)
     if onto:
-        lora.add_deltas(threads, step, _deltas_into(op.out, op), True)
+        lora.add_deltas(team, step, _deltas_into(op.out, op), True)
 
-    shares, counters = min(threads, _MAX_THREADS), table_at(address(scratch(_COUNTERS_SIZE)))
+    shares, counters = min(team[SIZE], _MAX_THREADS), table_at(address(scratch(_COUNTERS_SIZE)))
     for share in range(shares + 1):
         counters[share * _COUNTER_STRIDE] = 0
-    _multiply_share(shares, shares, (shares, counters, step, op, beside, onto))
+    _multiply_share(team, shares, (shares, counters, step, op, beside, onto))
     if beside or address(op.bias):
-        tasks = min(threads, -(-step.num_rows // _TILE_ROWS))
-        _finish_rows(threads, tasks, (tasks, step, op, beside))
+        tasks = min(team[SIZE], -(-step.num_rows // _TILE_ROWS))
+        _finish_rows(team, tasks, (tasks, step, op, beside))

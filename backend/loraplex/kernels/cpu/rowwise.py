@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loraplex.kernels.cpu.compiler import inlined, parallel, routine
+from loraplex.kernels.cpu.compiler import inlined, routine
 from loraplex.kernels.cpu.operands import Floats, Step
 from loraplex.kernels.cpu.simd import (
     LANES,
@@ -17,6 +17,7 @@ from loraplex.kernels.cpu.simd import (
     splat,
     store,
 )
+from loraplex.kernels.cpu.team import parallel
 from loraplex.kernels.layout import MAX_HEAD_DIM, PAGE_TOKENS
 
 # Tokens in a task. A page's worth, so that threads seldom write keys into the same cache lines.
@@ -111,8 +112,8 @@ def _norm_rows(task: int, num_rows: int, op: AddNorm) -> None:
 
 
 @inlined
-def add_norm(threads: int, step: Step, op: AddNorm) -> None:
-    _norm_rows(threads, -(-step.num_rows // _ROWS), (step.num_rows, op))
+def add_norm(team: Pointer, step: Step, op: AddNorm) -> None:
+    _norm_rows(team, -(-step.num_rows // _ROWS), (step.num_rows, op))
 
 
 @parallel
@@ -130,8 +131,8 @@ def _activate_rows(task: int, num_rows: int, op: Activate) -> None:
 
 
 @inlined
-def activate(threads: int, step: Step, op: Activate) -> None:
-    _activate_rows(threads, -(-step.num_rows // _ROWS), (step.num_rows, op))
+def activate(team: Pointer, step: Step, op: Activate) -> None:
+    _activate_rows(team, -(-step.num_rows // _ROWS), (step.num_rows, op))
 
 
 @routine
@@ -171,5 +172,5 @@ def _rotate_rows(task: int, step: Step, op: RotateAndStore) -> None:
 
 
 @inlined
-def rotate_and_store(threads: int, step: Step, op: RotateAndStore) -> None:
-    _rotate_rows(threads, -(-step.num_rows // _ROWS), (step, op))
+def rotate_and_store(team: Pointer, step: Step, op: RotateAndStore) -> None:
+    _rotate_rows(team, -(-step.num_rows // _ROWS), (step, op))

@@ -1,6 +1,7 @@
 """The class that Triton's Python backend looks for."""
 
 import contextlib
+import gc
 import locale
 import logging
 from typing import Any
@@ -24,11 +25,14 @@ class TritonPythonModel:
         log.setLevel(logging.INFO)
         try:
             log.info("importing torch")
+            gc.disable()  # it would take a quarter of the imports' time, and find little
             # Not at the top: Triton also imports this file in a process that only reads configs.
             import torch
 
             from loraplex.serving.instance import Instance
 
+            gc.freeze()
+            gc.enable()
             self._instance = Instance(read_placement(args, torch.cuda.device_count()))
         except LoraplexError as error:
             log.critical("%s", error)

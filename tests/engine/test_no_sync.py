@@ -1,10 +1,12 @@
-"""A step on the GPU back end never waits for the device before it samples.
+"""A step on the GPU back end reads from the device once, at its end.
 
-Tensors on torch's meta device have no values, so any attempt to read one raises.
+Tensors on torch's meta device have no values, so any other attempt to read one raises.
 """
 
+import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import KernelInterface
 
 from loraplex.adapters.files import Stamp
@@ -15,16 +17,50 @@ from loraplex.kernels.layout import Pool
 from loraplex.kernels.triton.backend import TritonKernels
 from loraplex.models.checkpoint import Checkpoint
 from loraplex.models.decoder import Decoder
+from loraplex.models.draw import Draw
 from loraplex.models.families import read_config
 from loraplex.models.forward import Forward
+from loraplex.models.runner import Work, run_step
+from loraplex.models.sampling_params import CUTS, PENALTIES, SamplingParams, parse_sampling
 from loraplex.models.sharding import Group, Shard
 from loraplex.models.tokenizer import TextRules
 from loraplex.models.weights import load_weights
 
+EVERY_KEY = dict.fromkeys(CUTS, 0.5) | {
+    "top_k": 300,
+    "logprobs": 3,
+    "logit_bias": {7: 1},
+    "presence_penalty": 1,
+    "sequence_bias": [[[6, 7], 1]],
+    "bad_words_ids": [[6, 7]],
+    "exponential_decay_length_penalty": [0, 2],
+    **dict.fromkeys(["repetition_penalty", "encoder_repetition_penalty"], 2),
+    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], 1),
+    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens"], 8),
+}
+KEYS = [{"temperature": 0}, {"logprobs": 0}, {"top_k": 5, "top_p": 0.5}, EVERY_KEY]
+
+
+class Reads(TorchDispatchMode):
+    """Lets copies to the host through, as ones, and notes each operation on the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.log = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
+            is_read = kwargs.get("device") == torch.device("cpu")
+            self.log.append("read" if is_read else "work")
+            if is_read:
+                return torch.ones(args[0].shape, dtype=args[0].dtype)
+        return operation(*args, **kwargs)
+
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("int8", [False, True])
-def test_no_value_is_read_before_the_logits(variants, monkeypatch, int8):
+def test_a_whole_step_reads_from_the_device_once(variants, monkeypatch, int8):
     launches = []
     monkeypatch.setattr(
         KernelInterface, "__getitem__", lambda kernel, grid: lambda *_, **__: launches.append(grid)
@@ -43,9 +79,19 @@ def test_no_value_is_read_before_the_logits(variants, monkeypatch, int8):
         adapter = forward.place(reader.read(folder, Stamp.of(folder)).adaptation, range(500))
         runs.append(Run([5, 6], 0, [0], adapter))
 
-    logits = []
-    forward.run(runs, [[0, 2, 4, 6, 8]], lambda _, made: logits.append(made))
+    assert EVERY_KEY.keys() >= set(PENALTIES)
+    works, allowed = [], np.ones(shard.model.vocab_size, bool)
+    for run in runs:
+        for keys in KEYS:
+            params = SamplingParams(**parse_sampling(keys), eos_token_id=(1,))
+            draw = Draw(params, "", [5, 6], 1, [1], allowed if keys is EVERY_KEY else None)
+            works.append(Work(run, draw, [(0, 6)], 2))
+    works.append(Work(runs[0], Draw(SamplingParams(), "", [5], 1, (), forced=[9])))
+
+    with Reads() as reads:
+        results = run_step(forward, works)
     assert len(launches) > 20
-    assert logits[0].shape == (5, shard.model.vocab_size)
-    with pytest.raises(NotImplementedError, match="meta"):
-        logits[0].tolist()
+    assert reads.log.index("read") == len(reads.log) - 1
+    assert [result.token_id for result in results] == [1] * len(works)
+    with Reads(), pytest.raises(RuntimeError, match="meta"):
+        pool.pages.flatten()[0].item()

@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from loraplex import InvalidArgumentError, Request
-from loraplex.models.sampler import Draw, choose_tokens
+from loraplex.models.draw import Draw
+from loraplex.models.sampler import choose_tokens
 from loraplex.models.sampling_params import SamplingParams, parse_sampling
 from tests.support.engines import DEVICE, greedy, make_engine
 from tests.support.judge import TOLERANCE
@@ -49,7 +50,7 @@ def test_draws_follow_transformers_distribution(keys):
     expected = expected.softmax(-1)[0]
     draws = [Draw(params, str(seed), [0], 1, ()) for seed in range(count)]
     chosen = choose_tokens(logits.expand(count, -1).contiguous().to(DEVICE), draws)
-    seen = torch.tensor(chosen).bincount(minlength=1000)
+    seen = chosen.cpu().bincount(minlength=1000)
     assert seen[expected == 0].sum() == 0
     assert (seen[expected * count > 15] > 0).all()
     # Kolmogorov-Smirnov at a significance of 0.001, with the likeliest tokens first.
@@ -179,6 +180,17 @@ BAD_VALUES = {
     "prompt_logprobs": [True],
     "timeout_s": [0],
     "lora_name": [3],
+    "skip_special_tokens": ["maybe"],
+    "keep_special_tokens": [[3], ["a"] * 257, '["a"'],
+    "bad_words_ids": [[3], [[]], [[-1]], [[3] * 129], [[3]] * (2**16 + 1), {"a": 1}],
+    "sequence_bias": [[[3, 1.0]], [[[3], "nan"]], [[[3]]], {"(3,)": 1.0}],
+    "suppress_tokens": [[-1], [[3]]],
+    "no_repeat_ngram_size": [-1, 129],
+    "exponential_decay_length_penalty": [3, [3], [3, 0]],
+    "forced_eos_token_id": [VOCAB],
+    "typical_p": [0],
+    "num_beams": [2, True],
+    "max_new_tokens": [5],
     "temprature": [1, None],
 }
 

@@ -1,13 +1,17 @@
 """Prompts in and text out."""
 
 import random
+from bisect import bisect_left
 
 import pytest
 import tokenizers
 import transformers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from loraplex import InvalidArgumentError, Request
+from loraplex.engine.answer_text import AnswerText
 from loraplex.engine.detokenizer import Detokenizer, StopStrings
+from loraplex.models.sampling_params import SamplingParams
 from loraplex.models.tokenizer import Tokenizer
 from tests.support.engines import GREEDY, greedy, step_until
 from tests.support.tiny import BOS, CONTEXT, VOCAB, random_prompt
@@ -72,6 +76,55 @@ def test_any_tokens_decode_as_they_would_at_once(tiny):
         assert "".join(pieces(tokenizer, prompt, ids)) == tokenizer.decode(ids)
 
 
+def byte_tokens(tokenizer):
+    """The token of each byte."""
+    letters = bytes_to_unicode()
+    names = (letters[b] if tokenizer.token_to_id("Ġ") else f"<0x{b:02X}>" for b in range(256))
+    return [tokenizer.token_to_id(name) for name in names]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [["<s>"], [10**5], b"\x80", b"\xe6", b"\xf0\x9f\x91", "\ufffd".encode(), [0x80, "<s>"]],
+    ids=str,
+)
+def test_a_long_run_that_adds_no_character_costs_linear_work(tokenizer, run):
+    table = dict(enumerate(byte_tokens(tokenizer))) | {"<s>": tokenizer.token_to_id("<s>")}
+    prompt, after = (tokenizer.encode(x, add_special_tokens=False).ids for x in (" the", " fox日"))
+    token_ids, decoded = [table.get(x, x) for x in run] * 1000 + after, []
+
+    def decode(some):
+        decoded.append(len(some))
+        return tokenizer.decode(some)
+
+    detokenizer = Detokenizer(decode, prompt)
+    text = "".join(map(detokenizer.add, token_ids)) + detokenizer.flush()
+    assert tokenizer.decode(prompt) + text == tokenizer.decode(prompt + token_ids)
+    assert sum(decoded) < 60 * len(token_ids)
+
+
+def test_long_runs_of_broken_and_whole_characters_decode_as_at_once(tiny):
+    tokenizer, draw = tiny.tokenizer.backend_tokenizer, random.Random(0)
+    table = byte_tokens(tokenizer)
+    parts = [b"\x80", b"\xe6", b"\xe6\x97", b"\xf0\x9f\x91", *(x.encode() for x in "\ufffd日👩")]
+    for _ in range(100):
+        data = b"".join(draw.choices(parts, [9, 9, 9, 9, 9, 1, 1], k=100))
+        assert "".join(pieces(tokenizer, [5], [table[b] for b in data])) == data.decode(
+            errors="replace"
+        )
+
+
+def test_stop_strings_cost_linear_work(monkeypatch):
+    lookups = []
+    monkeypatch.setattr(
+        "loraplex.engine.detokenizer.bisect_left", lambda *x: lookups.append(1) or bisect_left(*x)
+    )
+    filter_ = StopStrings([f"{'a' * 1000}{number}" for number in range(256)])
+    text = "".join(filter_.add("aa", True)[0] for _ in range(4000))
+    assert text == "a" * 7000
+    assert 8000 <= len(lookups) <= 2 * 8000
+
+
 @pytest.mark.parametrize(
     ("stops", "texts", "sent", "stopped"),
     [
@@ -100,6 +153,33 @@ def test_stop_strings_span_tokens_in_a_stream(tiny, engine):
     assert run(stop="zzz") == ("", 3, "stop")
     assert run(stop="zzz", min_tokens=5) == ("zz", 5, "stop")
     assert run(stop="zzy") == ("z" * 8, 8, "length")
+
+
+def test_spaces_are_cleaned_up_where_transformers_does(tokenizer, tmp_path):
+    """It leaves them in for BPE."""
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, clean_up_tokenization_spaces=True
+    )
+    theirs.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    ours, draw = Tokenizer(tmp_path), random.Random(0)
+    is_bpe = isinstance(tokenizer.model, tokenizers.models.BPE)
+    assert ours.decode(ours.encode("a .", special=False)) == ("a ." if is_bpe else "a.")
+    for _ in range(200):
+        made = "a" + "".join(draw.choices([*"   '.,?!ntms", "ve", "re", "n't"], k=20))
+        token_ids, text = ours.encode(made, special=False), AnswerText(ours, SamplingParams(), [])
+        sent = [
+            text.add(token, shown=True, may_stop=True, last=count == len(token_ids))[0]
+            for count, token in enumerate(token_ids, 1)
+        ]
+        assert "".join(sent) == ours.decode(token_ids) == theirs.decode(token_ids)
+
+
+def test_a_model_with_no_template_says_what_to_send(tiny):
+    tokenizer = Tokenizer(tiny.model)
+    tokenizer.set_template(None)
+    with pytest.raises(InvalidArgumentError, match=r"/v1/completions.*text_input"):
+        tokenizer.render(CHAT, None)
 
 
 def test_the_three_prompt_forms_agree(tiny, engine):

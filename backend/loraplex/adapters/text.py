@@ -2,6 +2,7 @@
 
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -20,16 +21,25 @@ _GENERATION, _SETTINGS, _TEMPLATE = (
 )
 _OLD_TEMPLATE, _IMAGE_SETTINGS, _PROCESSOR_SETTINGS = PROCESSOR_FILES
 _MAY_HOLD_TEMPLATE = {_SETTINGS, _TEMPLATE, _OLD_TEMPLATE}
+# Digests of files that turned out to be the base's tokenizer, which never leaves by itself.
+_MAX_BASE_DIGESTS = 4096
 
 
 class TextReader:
-    """Trainers copy the base's tokenizer into every adapter, so equal ones are loaded once."""
+    """Trainers copy the base's tokenizer into every adapter, so equal ones are loaded once.
+
+    Safe to call from any thread. A tokenizer lives only as long as an adapter holds it, and
+    loading one holds up only the readers of the same files.
+    """
 
     def __init__(self, base_folder: Path, base: TextRules) -> None:
         self._folder = base_folder
         self.base = base
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # for the tables, and never held while loading
+        self._loading: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._by_files: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
+        self._by_behaviour: WeakValueDictionary[bytes, Tokenizer] = WeakValueDictionary()
+        self._base_digests: deque[str] = deque()
 
     def read(self, files: Mapping[str, bytes]) -> TextRules:
         """The base's own object, if the files change nothing."""
@@ -39,12 +49,28 @@ class TextReader:
             rules = rules.updated(parse_object(generation, _GENERATION))
         # Alone, files such as added_tokens.json are leftovers that transformers could not load.
         if files.keys() - {"added_tokens.json", "merges.txt", TOOLS_TEMPLATE}:
-            key = content_digest(files)
-            with self._lock:
-                tokenizer = self._by_files.get(key) or self._load(files)
-                self._by_files[key] = tokenizer
-            rules = replace(rules, tokenizer=tokenizer)
+            rules = replace(rules, tokenizer=self._find_or_load(files))
         return self.base if rules == self.base else rules
+
+    def _find_or_load(self, files: Mapping[str, bytes]) -> Tokenizer:
+        key, base = content_digest(files), self.base.tokenizer
+        with self._lock:
+            loading = self._loading.setdefault(key, threading.Lock())
+        with loading:
+            if known := self._by_files.get(key):
+                return known
+            loaded = self._load(files)
+            fingerprint = loaded.fingerprint
+            tokenizer = base if fingerprint == base.fingerprint else loaded
+            with self._lock:
+                tokenizer = self._by_files[key] = self._by_behaviour.setdefault(
+                    fingerprint, tokenizer
+                )
+                if tokenizer is base:
+                    self._base_digests.append(key)
+                if len(self._base_digests) > _MAX_BASE_DIGESTS:
+                    del self._by_files[self._base_digests.popleft()]
+            return tokenizer
 
     @cached_property
     def _base_files(self) -> dict[str, Path]:
@@ -84,4 +110,4 @@ class TextReader:
         # The base's template may be the operator's, which the base's files do not hold.
         if unused or not tokenizer.chat_template or not files.keys() & _MAY_HOLD_TEMPLATE:
             tokenizer.set_template(base.chat_template)
-        return base if tokenizer.fingerprint == base.fingerprint else tokenizer
+        return tokenizer

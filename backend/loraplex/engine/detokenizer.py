@@ -1,8 +1,15 @@
-"""Turns tokens into text as they come, never sending half a character or part of a stop string."""
+"""Turns tokens into text as they come, never sending half a character or part of a stop string.
 
+The work for a token does not grow with the tokens before it.
+"""
+
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 _BROKEN = "\ufffd"
+# A character has up to four bytes, so at most three U+FFFD can still become one. Those come from
+# the last few tokens of a run, and its first few decide whether a byte-fallback decoder spoils it.
+_UNSETTLED, _HEAD, _TAIL = 3, 4, 12
 
 
 class Detokenizer:
@@ -15,21 +22,33 @@ class Detokenizer:
         self._context = next((tail for tail in tails if not decode(tail).endswith(_BROKEN)), [])
         self._context_text = decode(self._context)
         self._pending: list[int] = []
-        self._sent = 0  # characters of the pending tokens' text
+        self._text = ""  # of the pending tokens
+        self._sent = 0  # characters of that
 
     def add(self, token_id: int) -> str:
         self._pending.append(token_id)
-        text = self._pending_text()
-        whole = text.rstrip(_BROKEN)
-        new, self._sent = whole[self._sent :], max(self._sent, len(whole))
+        before, text = self._text, self._pending_text()
+        # Twice, because a decoder may strip a lone space.
+        if text == before and not self._decode([token_id, token_id]):
+            self._pending.pop()  # it is skipped, or stands for no text
+            return ""
+        # Text shrinks when byte-fallback tokens finish a character, which may be U+FFFD itself.
+        whole = text if len(text) < len(before) else text.rstrip(_BROKEN)
+        is_long = len(self._pending) >= 2 * (_HEAD + _TAIL)
+        end = max(self._sent, len(whole), len(text) - _UNSETTLED if is_long else 0)
+        new, self._text, self._sent = text[self._sent : end], text, end
         if whole == text and (context_text := self._decode(self._pending)):
             self._context, self._context_text = self._pending, context_text
-            self._pending, self._sent = [], 0
+            self._pending, self._text, self._sent = [], "", 0
+        elif is_long:
+            del self._pending[_HEAD:-_TAIL]
+            self._text = self._pending_text()
+            self._sent = len(self._text) - (len(text) - end)
         return new
 
     def flush(self) -> str:
         """Bytes that never became a character, as U+FFFD."""
-        return self._pending_text()[self._sent :]
+        return self._text[self._sent :]
 
     def _pending_text(self) -> str:
         text = self._decode(self._context + self._pending)
@@ -43,23 +62,38 @@ class StopStrings:
     """Holds back text for as long as it could be the start of a stop string."""
 
     def __init__(self, strings: Sequence[str]) -> None:
-        self._strings = strings
-        self._held = ""
+        self._strings = tuple(sorted(strings))
+        self._held = ""  # the longest ending of the text that starts a stop string
 
     def add(self, text: str, may_stop: bool) -> tuple[str, bool]:
-        """The text that is safe to send, and whether a stop string follows it."""
-        old, text, self._held = len(self._held), self._held + text, ""
-        # Only a match that ends in the new text counts, and the one that ends first wins.
-        found = ((text.find(s, max(0, old - len(s) + 1)), s) for s in self._strings)
-        ends = [(at + len(string), at) for at, string in found if at >= 0]
-        if ends and may_stop:
-            return text[: min(ends)[1]], True
-        for at in range(len(text) if self._strings else 0):
-            if any(string.startswith(text[at:]) for string in self._strings):
-                text, self._held = text[:at], text[at:]
-                break
-        return text, False
+        """The text that is safe to send, and whether a stop string follows it.
 
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        Only a match that ends in the new text counts, and the one that ends first wins.
+        """
+        start, old, text = 0, len(self._held), self._held + text
+        for end in range(old + 1, len(text) + 1):
+            while start < end and not self._starts_one(text[start:end]):
+                start += 1
+            if may_stop and start < end and text.endswith(self._strings, start, end):
+                self._held = ""
+                longest = max(len(s) for s in self._strings if text.endswith(s, start, end))
+                return text[: end - longest], True
+        self._held = text[start:]
+        return text[:start], False
+
+    def _starts_one(self, text: str) -> bool:
+        index = bisect_left(self._strings, text)
+        return index < len(self._strings) and self._strings[index].startswith(text)
+
+
+class Replacer:
+    """Has the effect of `str.replace` on a text that comes in pieces."""
+
+    def __init__(self, old: str, new: str) -> None:
+        self._old, self._new, self._held = old, new, ""
+
+    def add(self, text: str, *, last: bool) -> str:
+        *parts, rest = (self._held + text).split(self._old)
+        sizes = () if last else range(len(self._old) - 1, 0, -1)
+        self._held = next((self._old[:n] for n in sizes if rest.endswith(self._old[:n])), "")
+        return self._new.join([*parts, rest.removesuffix(self._held)])

@@ -2,17 +2,20 @@
 
 import secrets
 
-from loraplex.engine.detokenizer import Detokenizer, StopStrings
+from loraplex.engine.answer_text import AnswerText
 from loraplex.engine.drafts import Drafter
 from loraplex.engine.intake import Prepared
+from loraplex.engine.lengths import Lengths
 from loraplex.engine.pictures import spans_within
 from loraplex.engine.request import Alternatives, Output
 from loraplex.engine.residents import Residents, needs_of
+from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.batching import Run
 from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.adaptation import DeviceAdapter
-from loraplex.models.runner import Result, Work
-from loraplex.models.sampler import Candidate, Draw
+from loraplex.models.draw import Draw, History
+from loraplex.models.penalties import is_banned
+from loraplex.models.runner import Candidate, Result, Work
 from loraplex.scheduling.fairness import Tenant
 from loraplex.scheduling.prefixes import PrefixKeys
 from loraplex.scheduling.scheduler import Piece, Sequence
@@ -35,18 +38,17 @@ class Sample:
         self._stop_ids = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos and not prepared.guide else prepared.eos_ids
         )
-        decode = tokenizer.decoder(
-            skip_special=params.skip_special_tokens, keep=params.keep_special_tokens
-        )
-        self._detokenizer = Detokenizer(decode, prepared.prompt)
-        self._stop_strings = StopStrings(params.stop)
+        self._lengths = Lengths(prepared, self._stop_ids)
+        self._history = History()
+        self._text = AnswerText(tokenizer, params, prepared.prompt)
         self._guide = prepared.guide and prepared.guide.copy()
         self._drafter = None
         if settings.draft_tokens and not self._guide:
             self._drafter = Drafter(settings.draft_tokens)
         self._output = self._new_output()
+        self._texts: list[str] = []  # of that output. Adding to a string would copy it each time
         if request.echo:
-            self._output.text = request.text or tokenizer.decode(prepared.prompt, special=True)
+            self._texts.append(request.text or tokenizer.decode(prepared.prompt, special=True))
         # The samples share their prompt, so only the first scores it.
         if params.prompt_logprobs is not None and index == 0:
             self._output.prompt_logprobs = [None]
@@ -72,20 +74,16 @@ class Sample:
                 given = spans_within(self.prepared.given, start, end)
                 runs.append(Run(token_ids[start:end], start, piece.pages, adapter, given))
         self._runs = runs
-        works = [self._work(run, token_ids) for run in runs]
+        works = [self._work(run) for run in runs]
         for index, token in enumerate(piece.draft):
             run = Run([token], piece.end + index, piece.pages, runs[-1].adapter)
-            works.append(self._work(run, [*token_ids, *piece.draft[: index + 1]]))
+            works.append(self._work(run, piece.draft[: index + 1]))
         return works
 
-    def _work(self, run: Run[DeviceAdapter], token_ids: list[int]) -> Work:
+    def _work(self, run: Run[DeviceAdapter], draft: tuple[int, ...] = ()) -> Work:
         params, prompt = self.prepared.params, self.prepared.prompt
         end = run.start + len(run.token_ids)
-        draw = None
-        if end == len(token_ids):
-            banned = self._stop_ids if end - len(prompt) < params.min_tokens else ()
-            allowed = self._guide.allowed if self._guide else None
-            draw = Draw(params, self._seed, token_ids, len(prompt), banned, allowed)
+        draw = self._draw(draft) if end == len(self.sequence.token_ids) + len(draft) else None
         if self._output.prompt_logprobs is None:
             return Work(run, draw)
         # After a preemption the prompt is computed again, and part of it has its scores.
@@ -93,6 +91,22 @@ class Sample:
         unscored = range(first, min(end + 1, len(prompt)))
         scored = [(position - 1 - run.start, prompt[position]) for position in unscored]
         return Work(run, draw, scored, params.prompt_logprobs or 0)
+
+    def _draw(self, draft: tuple[int, ...] = ()) -> Draw:
+        token_ids, prompt_length = self.sequence.token_ids, len(self.prepared.prompt)
+        num_generated = len(token_ids) + len(draft) - prompt_length
+        allowed = self._guide.allowed if self._guide else None
+        return Draw(
+            self.prepared.params,
+            self._seed,
+            token_ids,
+            prompt_length,
+            self._lengths.too_early(num_generated),
+            allowed,
+            self._lengths.forced(num_generated) if allowed is None else (),
+            draft,
+            self._history,
+        )
 
     def advance(self, results: list[Result], draft: tuple[int, ...]) -> int:
         """Takes a piece's results, as far as its draft was right. Returns how far that was."""
@@ -106,7 +120,7 @@ class Sample:
             num_right += 1
         if self._drafter and self.num_generated and not self.finished:
             self._drafter.note(len(draft), num_right)
-            room = (self.prepared.params.max_tokens or 0) - self.num_generated - 1
+            room = self._lengths.limit - self.num_generated - 1
             self.sequence.draft = self._drafter.draft(self.sequence.token_ids, room)
         return num_right
 
@@ -116,6 +130,12 @@ class Sample:
             output.prompt_logprobs += map(self._describe, result.prompt_candidates)
         if token is None:
             return
+        if self._guide and params.is_penalised and is_banned(self._draw(), token):
+            raise InvalidArgumentError(
+                "every token that the grammar allows is banned, by bad_words_ids, suppress_tokens, "
+                "begin_suppress_tokens or a no_repeat_ngram_size. These may come from "
+                "generation_config.json: override them in the request"
+            )
         self.sequence.token_ids.append(token)
         output.token_ids.append(token)
         if result.candidates and output.token_logprobs is not None and output.logprobs is not None:
@@ -126,19 +146,21 @@ class Sample:
         if self._guide and not at_stop_token:
             self._guide.consume(token)
         is_whole = at_stop_token or bool(self._guide and self._guide.is_complete)
-        self.finished = is_whole or self.num_generated == params.max_tokens
-        text = "" if at_stop_token else self._detokenizer.add(token)
-        if self.finished:
-            text += self._detokenizer.flush()
-        safe, at_stop_string = self._stop_strings.add(text, self.num_generated >= params.min_tokens)
-        output.text += safe
+        self.finished = is_whole or self._lengths.is_over(self.num_generated)
+        text, at_stop_string = self._text.add(
+            token,
+            shown=not at_stop_token,
+            may_stop=self.num_generated >= params.min_tokens,
+            last=self.finished,
+        )
+        self._texts.append(text)
         if self.finished or at_stop_string:
             self.finished = True
-            output.text += self._stop_strings.flush()
             output.finish_reason = "stop" if is_whole or at_stop_string else "length"
 
     def take_output(self) -> Output:
         output, self._output = self._output, self._new_output()
+        output.text, self._texts = "".join(self._texts), []
         output.num_cached_tokens = self.sequence.num_cached or 0
         return output
 

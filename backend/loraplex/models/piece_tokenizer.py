@@ -69,7 +69,7 @@ class _Pieces:
 
     def __init__(self, tokenizer: PieceTokenizer) -> None:
         self._model, self._added = tokenizer.sp_model, tokenizer.added_tokens_decoder
-        self._size = tokenizer.vocab_size
+        self._size, self._options = tokenizer.vocab_size, tokenizer.sp_model_kwargs
         self._special = {
             *tokenizer.all_special_ids,
             *(i for i, t in self._added.items() if t.special),
@@ -86,4 +86,5 @@ class _Pieces:
         )
 
     def to_str(self) -> str:
-        return repr((self._model.serialized_model_proto(), self._added, self._frame))
+        proto = self._model.serialized_model_proto()
+        return repr((proto, self._options, self._added, sorted(self._special), self._frame))

@@ -1,139 +1,115 @@
-"""Chooses each row's next token from its logits, and scores tokens."""
+"""Chooses each row's next token from its logits, and scores tokens.
+
+Nothing here reads a value from a GPU. Rows are grouped by what they ask for, so that no row pays
+for another's keys, and a group is worked on a few rows at a time, which bounds the temporaries.
+"""
 
 import hashlib
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
-from loraplex.models.sampling_params import SamplingParams
+from loraplex.models.cuts import Cut, cuts_of
+from loraplex.models.draw import Draw
+from loraplex.models.penalties import adjust, needs_adjusting
+from loraplex.models.transfers import upload
 
-# Below this, dividing by the temperature could overflow, and only the best token has any weight.
-_GREEDY_BELOW = 1e-5
+# The most logits in a chunk of rows: few enough for a CPU's cache, and many for a GPU's launches.
+_CPU_CHUNK, _GPU_CHUNK = 2**19, 2**23
+_BLOCK = 128  # tokens. It divides most vocabularies
 
-
-class Draw(NamedTuple):
-    """What one row's choice depends on, besides its logits."""
-
-    params: SamplingParams
-    seed: str  # of this sample of this request
-    token_ids: Sequence[int]  # the prompt and all that followed
-    prompt_length: int
-    banned: Collection[int]
-    allowed: np.ndarray | None = None  # by its grammar: a bool for each token
+Kind = TypeVar("Kind", bound=Hashable)
 
 
-class Candidate(NamedTuple):
-    token_id: int
-    logprob: float
-    rank: int  # 1 for the likeliest
+class Scores(NamedTuple):
+    """For some rows: each one's own token, and its likeliest tokens in order."""
+
+    logprobs: torch.Tensor
+    ranks: torch.Tensor  # 1 for the likeliest
+    top_ids: torch.Tensor
+    top_logprobs: torch.Tensor
+    lowest: torch.Tensor  # of all the row's logprobs. It is finite if all the logits were
 
 
-def choose_tokens(logits: torch.Tensor, draws: Sequence[Draw]) -> list[int | None]:
-    """None for a row whose logits are not finite. `logits` is left as it is."""
-    if adjusted := [row for row, draw in enumerate(draws) if _needs_adjusting(draw)]:
-        logits = logits.clone()
-        for row in adjusted:
-            _adjust(logits[row], draws[row])
-    tokens = _argmax(logits)
-    # NaN counts as the largest value, so one look finds it.
-    sound = logits.gather(1, tokens[:, None]).isfinite().flatten().tolist()
-    rows = [i for i, d in enumerate(draws) if sound[i] and d.params.temperature >= _GREEDY_BELOW]
-    if rows:
-        tokens[rows] = _sample(logits[rows], [draws[row] for row in rows])
-    return [token if ok else None for token, ok in zip(tokens.tolist(), sound, strict=True)]
+def choose_tokens(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+    """A row with a NaN gets a token whose logit is NaN. `logits` is left as it is."""
+    kinds = [
+        (row, None if draw.params.is_greedy else cuts_of(draw.params))
+        for row, draw in enumerate(draws)
+        if not draw.params.is_greedy or needs_adjusting(draw)
+    ]
+    none_is_plain = len(kinds) == len(draws)
+    tokens = upload([0] * len(draws), logits) if none_is_plain else _argmax(logits)
+    for cuts, rows in _chunks(logits, kinds):
+        index, own = upload(rows, logits), [draws[row] for row in rows]
+        chunk = logits.index_select(0, index)
+        for i, draw in enumerate(own):
+            if needs_adjusting(draw):
+                adjust(chunk[i], draw)
+        tokens.index_copy_(0, index, _argmax(chunk) if cuts is None else _sample(chunk, own, cuts))
+    return tokens
 
 
 def score_tokens(
-    logits: torch.Tensor, token_ids: Sequence[int], counts: Sequence[int]
-) -> list[list[Candidate]]:
-    """For each row its own token, and then whichever others are among the `count` likeliest."""
-    logprobs = logits.log_softmax(-1)
-    own = logprobs.gather(1, torch.tensor(token_ids, device=logits.device)[:, None])
-    ranks = ((logprobs > own).sum(-1) + 1).tolist()
-    top = logprobs.topk(min(max(counts), logits.shape[1]))
-    rows = zip(
-        token_ids, own.flatten().tolist(), top.indices.tolist(), top.values.tolist(), strict=True
-    )
-    scored = []
-    for row, (token, logprob, ids, values) in enumerate(rows):
-        others = (Candidate(ids[i], values[i], i + 1) for i in range(min(counts[row], len(ids))))
-        scored.append(
-            [Candidate(token, logprob, ranks[row]), *(c for c in others if c.token_id != token)]
-        )
-    return scored
+    logits: torch.Tensor, token_ids: torch.Tensor, counts: Sequence[int | None]
+) -> Iterator[tuple[list[int], Scores]]:
+    """Some rows at a time, with at least `count` of the likeliest. None skips a row."""
+    sizes = [(row, count.bit_length()) for row, count in enumerate(counts) if count is not None]
+    for _, rows in _chunks(logits, sizes):
+        index = upload(rows, logits)
+        logprobs = logits.index_select(0, index).log_softmax(-1)
+        own = logprobs.gather(1, token_ids.index_select(0, index)[:, None])
+        top = logprobs.topk(min(max(counts[row] or 0 for row in rows), logits.shape[1]))
+        lowest = logprobs.amin(-1)
+        ranks = logprobs.gt_(own).sum(-1).long() + 1
+        yield rows, Scores(own.flatten(), ranks, top.indices, top.values, lowest)
+
+
+def _chunks(
+    logits: torch.Tensor, kinds: Iterable[tuple[int, Kind]]
+) -> Iterator[tuple[Kind, list[int]]]:
+    groups: dict[Kind, list[int]] = {}
+    for row, kind in kinds:
+        groups.setdefault(kind, []).append(row)
+    for kind, rows in groups.items():
+        size = max(1, (_CPU_CHUNK if logits.is_cpu else _GPU_CHUNK) // logits.shape[1])
+        for start in range(0, len(rows), size):
+            yield kind, rows[start : start + size]
 
 
 def _argmax(logits: torch.Tensor) -> torch.Tensor:
-    # On the CPU, NumPy's is vectorised and torch's is not.
+    """NaN counts as the largest value. On the CPU, NumPy's is vectorised and torch's is not."""
     return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
 
 
-def _needs_adjusting(draw: Draw) -> bool:
-    params = draw.params
-    penalised = (
-        params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-    )
-    return bool(penalised or params.logit_bias or draw.banned or draw.allowed is not None)
-
-
-def _adjust(logits: torch.Tensor, draw: Draw) -> None:
-    """Bias, penalties and bans, in place. Repetition counts the prompt, and the others do not."""
-    params, device = draw.params, logits.device
-    if params.logit_bias:
-        biased, biases = (torch.from_numpy(array).to(device) for array in params.bias_arrays)
-        logits[biased] += biases
-    if params.repetition_penalty != 1:
-        seen = torch.from_numpy(np.unique(draw.token_ids)).to(device)
-        values, penalty = logits[seen], params.repetition_penalty
-        logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    generated = draw.token_ids[draw.prompt_length :]
-    if generated and (params.presence_penalty or params.frequency_penalty):
-        ids, counts = np.unique(generated, return_counts=True)
-        costs = (params.presence_penalty + params.frequency_penalty * counts).astype(np.float32)
-        logits[torch.from_numpy(ids).to(device)] -= torch.from_numpy(costs).to(device)
-    if draw.banned:
-        logits[list(draw.banned)] = -1e30
-    if draw.allowed is not None:
-        logits.masked_fill_(~torch.from_numpy(draw.allowed).to(device), -torch.inf)
-
-
-def _sample(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
-    """Temperature, top_k, top_p and min_p in transformers' order, then one uniform number."""
+def _sample(logits: torch.Tensor, draws: Sequence[Draw], cuts: Sequence[Cut]) -> torch.Tensor:
+    """Temperature, the cuts, then one uniform number. It overwrites `logits`."""
     params = [draw.params for draw in draws]
-    probs = (logits / logits.new_tensor([[p.temperature] for p in params])).softmax(-1)
-    cut = [row for row, p in enumerate(params) if p.top_k > 0 or p.top_p < 1]
-    if cut or any(p.min_p for p in params):
-        floors = probs.amax(-1) * probs.new_tensor([p.min_p for p in params])
-        if cut:
-            floors[cut] = floors[cut].maximum(_least_kept(probs[cut], [params[i] for i in cut]))
-        probs.masked_fill_(probs < floors[:, None], 0)
+    probs = logits.div_(upload([[p.temperature] for p in params], logits, np.float32)).softmax(-1)
+    for cut in cuts:
+        cut(probs, params)
+    # A block first and then a token in it, since a running sum of all the tokens is slow.
+    spare = -probs.shape[1] % _BLOCK
+    blocks = (pad(probs, (0, spare)) if spare else probs).view(len(probs), -1, _BLOCK)
+    points = upload([[_uniform(draw)] for draw in draws], logits, np.float64)
+    block, points = _locate(blocks.sum(-1), points)
+    inside, _ = _locate(blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0], points)
+    return torch.where(points.isnan()[:, 0], _argmax(logits), (block * _BLOCK + inside)[:, 0])
+
+
+def _locate(weights: torch.Tensor, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """With each row's weights laid from 0 to 1: which one its point is in, and how far into it."""
     # In fp32 a running sum near 1 would swallow the tail's small terms.
-    sums = probs.cumsum(-1, dtype=torch.float64)
-    points = sums[:, -1:] * sums.new_tensor([[_uniform(draw)] for draw in draws])
-    return torch.searchsorted(sums, points, right=True).flatten().clamp_max(logits.shape[1] - 1)
-
-
-def _least_kept(probs: torch.Tensor, params: Sequence[SamplingParams]) -> torch.Tensor:
-    """Each row's smallest probability that top_k and top_p keep, sorting no more than it must."""
-    vocab = probs.shape[1]
-    limits = [min(p.top_k, vocab) if p.top_k > 0 else vocab for p in params]
-    top_k = torch.tensor(limits, device=probs.device)[:, None]
-    top_p = probs.new_tensor([[p.top_p] for p in params], dtype=torch.float64)
-    width = min(vocab, max([256, *(limit for limit in limits if limit < vocab)]))
-    while True:
-        best = probs.topk(width).values
-        sums = best.cumsum(-1, dtype=torch.float64)
-        # top_p is a share of what top_k leaves.
-        mass = torch.where(top_k < vocab, sums.gather(1, top_k.clamp_max(width) - 1), 1.0)
-        last = (sums < top_p * mass).sum(-1, keepdim=True).minimum(top_k - 1)
-        if width == vocab or int(last.max()) < width:
-            return best.gather(1, last.clamp_max(width - 1)).flatten()
-        width = min(vocab, width * 16)
+    sums = weights.cumsum(-1, dtype=torch.float64)
+    points = points.clamp(0, 1 - 1e-12) * sums[:, -1:]
+    index = torch.searchsorted(sums, points, right=True).clamp_max(weights.shape[1] - 1)
+    return index, 1 - (sums.gather(1, index) - points) / weights.gather(1, index)
 
 
 def _uniform(draw: Draw) -> float:
     """A function of the seed and the position alone, so batching and preemption change nothing."""
-    key = f"{draw.seed}:{len(draw.token_ids)}".encode()
+    key = f"{draw.seed}:{draw.position}".encode()
     return (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from tokenizers.models import BPE
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -18,8 +19,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from loraplex.errors import InvalidArgumentError, shown
 from loraplex.models import sandbox
 from loraplex.models.families import VISION_FAMILIES
+from loraplex.models.generation_config import model_defaults, read_generation_config
 from loraplex.models.processor import Processor
-from loraplex.models.sampling_params import model_defaults
+from loraplex.models.sampling_params import Refusal
 from loraplex.parsing import read_object
 from loraplex.paths import ascii_alias, to_path
 
@@ -29,6 +31,13 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTES = {
     letter: byte for byte, letter in bytes_to_unicode().items()
 }  # as byte-level BPE spells them
+# What clean_up_tokenization_spaces replaces, in transformers' order.
+_CLEAN_UPS = (
+    *((f" {mark}", mark) for mark in ".?!,"),
+    (" ' ", "'"),
+    *((f" {ending}", ending) for ending in ("n't", "'m", "'s", "'ve", "'re")),
+)
+_CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 # transformers would take these for itself, and never show them to a template.
 _RESERVED = {
     "messages",
@@ -61,7 +70,13 @@ class Tokenizer:
         # Skips transformers' own checks, because decoding runs for every token.
         self._backend: Any = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
         self._anchor = self.encode("a", special=False)
-        self._anchor_text = self.decode(self._anchor, special=True)
+        self._anchor_text = self._backend.decode(self._anchor, skip_special_tokens=False)
+        self._spellings: dict[int, str] = {}  # at most one for each token
+        is_bpe = isinstance(getattr(self._backend, "model", None), BPE)
+        cleans = self._tokenizer.clean_up_tokenization_spaces and (
+            not is_bpe or getattr(self._tokenizer, _CLEANS_BPE, False)
+        )
+        self.clean_ups: Sequence[tuple[str, str]] = _CLEAN_UPS if cleans else ()
         added = self._tokenizer.added_tokens_decoder.items()
         # Asks the decoder, since a token's flag and the lists of special tokens may disagree.
         self._special_ids = {token.content: i for i, token in added if not self.decode([i, i])}
@@ -74,12 +89,19 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> bytes:
         """Equal for tokenizers that behave alike, however their files were written."""
-        special = (self._tokenizer.bos_token, self._tokenizer.eos_token, self.chat_template)
+        own = self._tokenizer
+        # The back end's text has the normalizer, the pre- and post-processor, the model, the
+        # decoder, and the added tokens with their flags. transformers keeps the rest to itself.
         rules = self._backend.to_str() if hasattr(self._backend, "to_str") else id(self)
+        habits = (own.split_special_tokens, getattr(own, "fill_token", None))  # Code Llama's
+        # Trainers often name a pad token, which matters only to a template that prints it.
+        template = repr(self.chat_template)
+        named = sorted(item for item in own.special_tokens_map.items() if item[0] in template)
+        special = (own.bos_token, own.eos_token, named, template, self.clean_ups)
         images = self.processor and self.processor.fingerprint
-        return hashlib.sha256(repr((special, rules, images)).encode()).digest()
+        return hashlib.sha256(repr((special, habits, rules, images)).encode()).digest()
 
-    @property
+    @cached_property
     def size(self) -> int:
         return max(self._tokenizer.get_vocab().values()) + 1
 
@@ -102,26 +124,32 @@ class Tokenizer:
         return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
     def decode(self, token_ids: Sequence[int], *, special: bool = False) -> str:
-        return self._backend.decode(token_ids, skip_special_tokens=not special)
+        text = self._backend.decode(token_ids, skip_special_tokens=not special)
+        for old, new in self.clean_ups:
+            text = text.replace(old, new)
+        return text
 
     def decoder(self, *, skip_special: bool, keep: Collection[str] = ()) -> Decode:
-        """The special tokens in `keep` stay in the text, although the others are skipped."""
-        if not skip_special:
-            return partial(self.decode, special=True)
+        """For parts of a text, so without `clean_ups`, which may span parts.
+
+        The special tokens in `keep` stay in the text, although the others are skipped.
+        """
         kept = {self._special_ids[text] for text in keep if text in self._special_ids}
-        if not kept:
-            return self.decode
+        if not (skip_special and kept):
+            return partial(self._backend.decode, skip_special_tokens=skip_special)
         special = self._special_id_set
-        return lambda token_ids: self.decode(
-            [i for i in token_ids if i in kept or i not in special], special=True
+        return lambda token_ids: self._backend.decode(
+            [i for i in token_ids if i in kept or i not in special], skip_special_tokens=False
         )
 
     def spell(self, token_id: int) -> str:
         """As inside a text. Alone, a SentencePiece token would lose its leading space."""
-        text = self.decode([*self._anchor, token_id], special=True)
-        if text.startswith(self._anchor_text):
-            return text[len(self._anchor_text) :]
-        return self.decode([token_id], special=True)
+        if token_id not in self._spellings:
+            decode, anchor = self.decoder(skip_special=False), self._anchor_text
+            text = decode([*self._anchor, token_id])
+            own = text[len(anchor) :] if text.startswith(anchor) else decode([token_id])
+            self._spellings[token_id] = own
+        return self._spellings[token_id]
 
     def raw_bytes(self, token_id: int) -> bytes:
         """Of a token that holds part of a character."""
@@ -163,13 +191,7 @@ class TextRules:
 
     @classmethod
     def read(cls, folder: Path, chat_template: str | None = None) -> "TextRules":
-        # As in transformers, config.json stands in where there is no generation_config.json.
-        path = folder / "generation_config.json"
-        if path.exists():
-            generation = read_object(path)
-        else:
-            generation = {"eos_token_id": read_object(folder / "config.json").get("eos_token_id")}
-        tokenizer = Tokenizer(folder)
+        generation, tokenizer = read_generation_config(folder), Tokenizer(folder)
         if chat_template is not None:
             tokenizer.set_template(_read_template(to_path(chat_template).expanduser()))
         return cls(tokenizer, frozenset(), {}, {}).updated(generation)
@@ -178,17 +200,22 @@ class TextRules:
     def can_chat(self) -> bool:
         return bool(self.tokenizer.chat_template or self.turn_tokens)
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Why requests will be refused, unless they override generation_config.json."""
+        return tuple(x.message for x in self.sampling_defaults.values() if isinstance(x, Refusal))
+
     def updated(self, generation_config: Mapping[str, Any]) -> "TextRules":
         listed = generation_config.get("eos_token_id")
-        ids = frozenset(
-            i for i in (listed if isinstance(listed, list) else [listed]) if type(i) is int
-        )
+        listed = listed if isinstance(listed, list) else [listed]
+        ids = frozenset(i for i in listed if type(i) is int and i >= 0) or self.listed_eos
+        ends = ids or [i for i in [self.tokenizer.eos_token_id] if i is not None]
         turns = {role: generation_config.get(f"{role}_token_id") for role in ("user", "assistant")}
         whole = {role: token for role, token in turns.items() if type(token) is int}
         return replace(
             self,
-            listed_eos=ids or self.listed_eos,
-            sampling_defaults=model_defaults(generation_config),
+            listed_eos=ids,
+            sampling_defaults=model_defaults(generation_config, ends),
             turn_tokens=whole if whole == turns else self.turn_tokens,
         )
 

@@ -1,6 +1,6 @@
 """Reads a Triton request's tensors and parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from loraplex.parsing import parse_json, parse_object
 from loraplex.values import format_size
 
 _PROMPTS = ("text_input", "input_ids", "messages", "chunks")
+_FOR_CONTROL = ("adapter_id", "lora_name", "adapter_patterns", "tools", "chat_template_kwargs")
 _MAX_PATTERNS, _MAX_PATTERN_LENGTH = 1024, 512
 # For the others it is 1 MiB. The largest are those that may hold pictures.
 _MAX_BYTES = {
@@ -63,11 +64,12 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
     def flag(name: str, default: bool) -> bool:
         return bool(tensors[name].item()) if name in tensors else default
 
-    if (control := text("control")) is not None:
-        return Control(parse_object(control, "control"))
     messages, tools = text("messages"), text("tools")
-    lists = [tensors[name][0].tolist() for name in ("chunks", "chunk_types") if name in tensors]
     sampling = _merge_sampling(text("sampling_parameters"), fields)
+    if (control := text("control")) is not None:
+        beside = {"adapter_id": text("adapter_id"), "tools": tools}
+        return _read_control(control, [*sampling.items(), *beside.items()])
+    lists = [tensors[name][0].tolist() for name in ("chunks", "chunk_types") if name in tensors]
     variables = sampling.pop("chat_template_kwargs", None)
     if isinstance(variables, str):
         variables = parse_json(variables, "chat_template_kwargs")
@@ -84,6 +86,16 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
         stream=flag("stream", False),
         echo=not flag("exclude_input_in_output", True),
     )
+
+
+def _read_control(source: str, beside: Iterable[tuple[str, Any]]) -> Control:
+    """Of the request's other inputs, refuses those that would have changed the answer."""
+    fields = parse_object(source, "control")
+    for key, value in () if fields.get("op") == "info" else beside:
+        if value and key in _FOR_CONTROL and fields.get(key) != value:
+            name = "adapter_id" if key == "lora_name" else key
+            raise InvalidArgumentError(f"{key} is not read beside control: put {name} in its JSON")
+    return Control(fields)
 
 
 def _check_size(name: str, size: int) -> None:

@@ -1,7 +1,7 @@
 """Lays out the engine's outputs as a response's tensors."""
 
 import json
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,16 @@ def output_arrays(outputs: Sequence[Output], requested: Container[str]) -> dict[
         values["finish_reason"] = [output.finish_reason for output in outputs]
     if first.logprobs is not None:
         values["token_logprobs"] = [x for output in outputs for x in output.token_logprobs or ()]
-        values["logprobs"] = [json.dumps(output.logprobs) for output in outputs]
+    if first.logprobs is not None and "logprobs" in requested:
+        values["logprobs"] = [dump_entries(output.logprobs or ()) for output in outputs]
     if first.prompt_logprobs is not None:
-        values["prompt_logprobs"] = [json.dumps(first.prompt_logprobs)]
+        values["prompt_logprobs"] = [dump_entries(first.prompt_logprobs)]
     return to_arrays(values, requested)
+
+
+def dump_entries(entries: Iterable[object]) -> str:
+    """A JSON list. One call for a million scores would keep the GIL from the engine to its end."""
+    return f"[{', '.join([json.dumps(entry) for entry in entries])}]"
 
 
 def to_arrays(

@@ -1,6 +1,5 @@
 """Requests and responses as the clients of Triton's vLLM backend know them."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,18 +11,10 @@ from loraplex.errors import InvalidArgumentError, shown
 from loraplex.parsing import parse_object
 from loraplex.serving.contract import VLLM_OUTPUTS
 from loraplex.serving.inputs import read_request
-from loraplex.serving.outputs import to_arrays
+from loraplex.serving.outputs import dump_entries, to_arrays
 
 # That backend uses vLLM's own defaults, whatever generation_config.json says.
-_DEFAULTS = {
-    "max_tokens": 16,
-    "temperature": 1,
-    "top_p": 1,
-    "top_k": 0,
-    "min_p": 0,
-    "repetition_penalty": 1,
-    "stop": (),
-}
+_DEFAULTS = {"max_tokens": 16, "use_generation_config": False}
 # vLLM's sampling keys that Loraplex lacks, with the values at which they do nothing.
 _NEUTRAL = {
     "bad_words": "[]",
@@ -87,11 +78,9 @@ class VllmCall:
 
 def _listed(sample: Output) -> str:
     keys = ("logprob", "rank", "decoded_token")
-    return json.dumps(
-        [
-            {token: {key: score[key] for key in keys} for token, score in entry.items()}
-            for entry in sample.logprobs or ()
-        ]
+    return dump_entries(
+        {token: {key: score[key] for key in keys} for token, score in entry.items()}
+        for entry in sample.logprobs or ()
     )
 
 
@@ -127,7 +116,9 @@ def _read_guide(name: str, guide: object) -> Iterator[tuple[str, Any]]:
             yield _GUIDES[key], value
         elif key == "json_object" and value:
             yield "json_schema", {"type": "object"}
-        elif value and key.removeprefix("_") not in _GUIDE_BACKEND:
+        elif (value or (key, value) == ("whitespace_pattern", "")) and (
+            key.removeprefix("_") not in _GUIDE_BACKEND
+        ):
             raise InvalidArgumentError(f"{shown(key)} in {name} is not implemented")
 
 

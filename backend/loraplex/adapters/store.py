@@ -2,14 +2,14 @@
 
 import os
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Collection
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from loraplex.adapters.claims import Claim, ClaimQueue
 from loraplex.adapters.files import CONFIG_FILE, Stamp
 from loraplex.adapters.reader import Adapter, AdapterReader
 from loraplex.adapters.versions import Version
@@ -17,22 +17,16 @@ from loraplex.adapters.versions import Version
 _SWEEP_SECONDS, _SWEEP_FOLDERS = 0.5, 256
 
 
-@dataclass(eq=False)
-class Claim:
-    """A request's hold on its adapters. Once granted, they stay in memory until it is released."""
-
-    stamps: dict[Path, Stamp] = field(default_factory=dict)
-    on_ready: Callable[[], None] | None = None
-    versions: dict[Path, Version] = field(default_factory=dict)
-    released: bool = False
-
-
 class AdapterStore:
     """Safe to call from any thread.
 
-    Claims are granted in order, as far as the cache has room. That prefetches for waiting
-    requests, and bounds a cold adapter's wait however busy the others are. `on_drop` gets the
-    digest of each adapter that leaves. Both kinds of callback run under the lock: keep them short.
+    A claim is granted as soon as the cache has room for it, which prefetches for waiting requests.
+    Those that find no room wait in order, and later ones overtake them. Once only overtakers keep
+    the first from its room, just enough adapters take no new claims until it has that room. So a
+    cold adapter's wait is bounded however busy the others are.
+
+    `on_drop` gets the digest of each adapter that leaves. Both kinds of callback run under the
+    lock: keep them short.
     """
 
     def __init__(self, reader: AdapterReader, loaders: Executor, capacity: int) -> None:
@@ -44,10 +38,12 @@ class AdapterStore:
         self._loaders = loaders
         self._lock = threading.Lock()
         self._latest: OrderedDict[Path, Version] = OrderedDict()  # least lately swept first
-        self._idle: dict[Version, None] = {}  # least lately used first
+        # Least lately used first, each with the most bytes that dropping it can free.
+        self._idle: OrderedDict[Version, int] = OrderedDict()
+        self._idle_bytes = 0
         self._tokenizers: dict[object, tuple[int, int]] = {}  # users, and bytes
-        self._num_granted = 0
-        self._queue: deque[Claim] = deque()
+        self._queue = ClaimQueue()
+        self._draining: set[Path] = set()  # to make room for the head of the queue
         self._closed = threading.Event()
         threading.Thread(target=self._sweep, name="loraplex-sweeper", daemon=True).start()
 
@@ -59,8 +55,8 @@ class AdapterStore:
         with self._lock:
             if not claim.released:
                 claim.on_ready = on_ready
-                self._queue.append(claim)
-                self._grant()
+                self._queue.push(claim)
+                self._grant([claim])
 
     def release(self, claim: Claim) -> None:
         with self._lock:
@@ -70,11 +66,12 @@ class AdapterStore:
                 True,
                 None,
             )
-            self._num_granted -= bool(versions)
+            reopened = self._dequeue(claim)
+            self._queue.holders.pop(claim, None)
             for version in versions.values():
                 version.users -= 1
                 self._settle(version)
-            self._grant()
+            self._grant(self._queue.waiting_for(reopened))
 
     def latest(self, folder: Path) -> Version | None:
         return self._latest.get(folder)
@@ -83,30 +80,76 @@ class AdapterStore:
         self._closed.set()
         self._loaders.shutdown(wait=False, cancel_futures=True)
 
-    def _grant(self) -> None:
-        while self._queue and not self._closed.is_set():
-            claim = self._queue[0]
-            if not claim.released:
-                found = {
-                    folder: self._find(folder, stamp) for folder, stamp in claim.stamps.items()
-                }
-                need = sum(self._guess(claim.stamps[f]) for f in found if found[f] is None)
-                self._evict(self.capacity - need, sparing=found.values())
-                # A lone request may pass the bound, or an adapter that large could never run.
-                if need and self._num_granted and self.num_bytes + need > self.capacity:
-                    break
-                self._num_granted += 1
-                for folder, known in found.items():
-                    version = claim.versions[folder] = known or self._start(
-                        folder, claim.stamps[folder]
-                    )
-                    self._idle.pop(version, None)
-                    version.users += 1
-                    if version.loading:
-                        version.waiters.append(partial(_notify, claim))
-                _notify(claim)
-            self._queue.popleft()
+    def _grant(self, overtakers: Collection[Claim] = ()) -> None:
+        """Grants from the head of the queue, and then whichever of the `overtakers` can pass."""
+        if self._closed.is_set():
+            return
+        opened: set[Path] = set()  # folders whose waiting claims may now need no room
+        while (head := self._queue.head) and self._make_room(head):
+            opened |= self._give(head)
+        if head and not self._draining and self._queue.is_head_overdue:
+            self._draining = self._choose_to_drain(self._need(head))
+        for claim in [*overtakers, *self._queue.waiting_for(opened)]:
+            is_waiting = claim.on_ready and not claim.versions
+            if is_waiting and self._may_overtake(claim) and self._make_room(claim):
+                self._give(claim)
         self._evict(self.capacity)
+
+    def _may_overtake(self, claim: Claim) -> bool:
+        if not self._draining:
+            return True
+        return self._draining.isdisjoint(claim.stamps) and not self._need(claim)
+
+    def _choose_to_drain(self, need: int) -> set[Path]:
+        """The largest adapters in use, so that the fewest have to wait."""
+        held = {v for claim in self._queue.holders for v in claim.versions.values()}
+        short, chosen = self.num_bytes + need - self.capacity, set()
+        for version in sorted(held, key=lambda version: -version.num_bytes):
+            if short > 0 and version.folder not in self.pinned:
+                chosen.add(version.folder)
+                short -= version.num_bytes
+        # If those are not enough, the head can only run alone.
+        return chosen if short <= 0 else chosen | {version.folder for version in self._idle}
+
+    def _need(self, claim: Claim) -> int:
+        return sum(self._guess(s) for f, s in claim.stamps.items() if self._find(f, s) is None)
+
+    def _make_room(self, claim: Claim) -> bool:
+        """Evicts nothing unless that can be enough, so a claim that must wait cools no adapter."""
+        if not (need := self._need(claim)):
+            return True
+        own = {self._find(folder, stamp) for folder, stamp in claim.stamps.items()}
+        spare = self._idle_bytes - sum(self._idle.get(version, 0) for version in own if version)
+        # A lone request may pass the bound, or an adapter that large could never run.
+        is_alone = not self._queue.holders
+        if is_alone or self.num_bytes - spare + need <= self.capacity:
+            self._evict(self.capacity - need, sparing=own)
+        return is_alone or self.num_bytes + need <= self.capacity
+
+    def _give(self, claim: Claim) -> set[Path]:
+        """Returns the folders that it began to read, or that take claims again."""
+        if any(folder not in self.pinned for folder in claim.stamps):
+            self._queue.note_holder(claim)
+        opened = self._dequeue(claim)
+        for folder, stamp in claim.stamps.items():
+            if (version := self._find(folder, stamp)) is None:
+                version = self._start(folder, stamp)
+                opened.add(folder)
+            claim.versions[folder] = version
+            self._idle_bytes -= self._idle.pop(version, 0)
+            version.users += 1
+            if version.loading:
+                version.waiters.append(partial(_notify, claim))
+        _notify(claim)
+        return opened
+
+    def _dequeue(self, claim: Claim) -> set[Path]:
+        """Returns the folders that were being drained for it."""
+        drained: set[Path] = set()
+        if claim is self._queue.head:
+            drained, self._draining = self._draining, set()
+        self._queue.remove(claim)
+        return drained
 
     def _guess(self, stamp: Stamp) -> int:
         """Nothing for a file that will be refused unread, or it would empty the cache."""
@@ -153,13 +196,14 @@ class AdapterStore:
             return
         if self._latest.get(version.folder) is not version:
             self._drop(version)
-        elif version.folder not in self.pinned:
-            self._idle.setdefault(version)
+        elif version.folder not in self.pinned and version not in self._idle:
+            self._idle[version] = version.num_bytes + version.adapter.tokenizer_bytes
+            self._idle_bytes += self._idle[version]
 
     def _drop(self, version: Version) -> None:
         adapter = version.adapter
         assert adapter is not None
-        self._idle.pop(version, None)
+        self._idle_bytes -= self._idle.pop(version, 0)
         self.num_bytes -= version.num_bytes
         self.num_drops += 1
         self._count_tokenizer(adapter, -1)

@@ -1,0 +1,106 @@
+"""Who gets room in the host cache, with adapters that are only a size."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from loraplex.adapters import store as store_module
+from loraplex.adapters.store import AdapterStore, Claim
+from loraplex.adapters.versions import Version
+
+
+class Cache:
+    """An adapter's name ends in its size. Reads finish before `ask` or `release` returns."""
+
+    def __init__(self, capacity):
+        self.reads, self.ready = [], set()
+        loaders = SimpleNamespace(submit=lambda *call: self.reads.append(call))
+        self.store = AdapterStore(SimpleNamespace(max_bytes=1000), loaders, capacity)
+
+    def ask(self, *names):
+        claim = Claim()
+        self.store.acquire(claim, [*map(Path, names)], lambda: self.ready.add(claim))
+        self.release()
+        return claim
+
+    def release(self, *claims):
+        for claim in claims:
+            self.store.release(claim)
+        while self.reads:
+            load, version = self.reads.pop(0)
+            load(version)
+
+
+@pytest.fixture(autouse=True)
+def no_files(monkeypatch):
+    def stamp(folder):
+        return SimpleNamespace(weights_bytes=int(folder.name.partition("-")[2]))
+
+    def read(version, _):
+        version.trusted, size = True, version.stamp.weights_bytes
+        text = SimpleNamespace(tokenizer=None)
+        return SimpleNamespace(num_bytes=size, tokenizer_bytes=0, digest=version.folder, text=text)
+
+    monkeypatch.setattr(store_module.Stamp, "of", stamp)
+    monkeypatch.setattr(Version, "read", read)
+    monkeypatch.setattr(AdapterStore, "_sweep", lambda _: None)
+
+
+def test_warm_pinned_and_small_adapters_pass_one_that_waits_for_room():
+    cache = Cache(100)
+    cache.store.pinned = {Path("pin-5")}
+    cache.release(cache.ask("pin-5"), cache.ask("warm-5"))
+    long = [cache.ask(f"long{number}-20") for number in range(5)]
+    assert [claim in cache.ready for claim in long] == [True] * 4 + [False]
+    for name in ("pin-5", "warm-5", "long0-20", "cold-5"):
+        short = cache.ask(name)
+        assert short in cache.ready
+        cache.release(short)
+    assert (cache.store.num_drops, cache.store.num_bytes) == (0, 95)
+    cache.release(long[0])
+    assert long[4] in cache.ready
+
+
+def test_a_busy_adapter_is_drained_for_the_first_in_line_and_no_other_is():
+    cache = Cache(100)
+    busy = cache.ask("busy-60")
+    cache.release(cache.ask("warm-10"))
+    cold = cache.ask("cold-60")
+    overtaker = cache.ask("busy-60")
+    assert overtaker in cache.ready
+    cache.release(busy)
+    late, warm, small = map(cache.ask, ("busy-60", "warm-10", "small-10"))
+    assert [claim in cache.ready for claim in (cold, late, warm, small)] == [0, 0, 1, 0]
+    cache.release(overtaker)
+    assert cold in cache.ready
+    cache.release(cold)
+    assert {late, small} <= cache.ready
+
+
+def test_a_drained_adapter_opens_again_when_the_first_in_line_leaves():
+    cache = Cache(100)
+    busy, cold, _ = map(cache.ask, ("busy-60", "cold-60", "other-60"))
+    cache.ask("busy-60")
+    cache.release(busy)
+    assert (late := cache.ask("busy-60")) not in cache.ready
+    cache.release(cold)
+    assert late in cache.ready
+
+
+def test_claims_on_one_cold_adapter_go_in_together():
+    cache = Cache(100)
+    busy, first, other, second = map(cache.ask, ("busy-60", "a-60", "b-60", "a-60"))
+    cache.release(busy)
+    assert [claim in cache.ready for claim in (first, other, second)] == [True, False, True]
+
+
+def test_an_adapter_too_large_for_the_cache_is_not_kept_out_by_steady_traffic():
+    cache = Cache(100)
+    cache.store.pinned = {Path("pin-5")}
+    cache.ask("pin-5")
+    claims, huge = [cache.ask("a-5")], cache.ask("huge-200")
+    for name in ["b-5", "a-5"] * 2:
+        claims.append(cache.ask(name))
+        cache.release(claims.pop(0))
+    assert huge in cache.ready

@@ -5,8 +5,10 @@ fewest tokens for its weight goes next, and one that had nothing waiting has sav
 Nor does one run up a debt while nothing waits, or lose one by leaving and coming back.
 """
 
+import heapq
+import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 _MAX_DEPARTED = 4096
@@ -27,6 +29,11 @@ S = TypeVar("S", bound=Owned)
 class FairQueue(Generic[S]):
     def __init__(self) -> None:
         self._queues: dict[Tenant, OrderedDict[S, None]] = {}
+        # Each waiting tenant's count and ticket. Counts only grow, so an entry is brought up to
+        # date when it reaches the top. One whose ticket is no longer the tenant's is dropped there.
+        self._heap: list[tuple[float, int, Tenant]] = []
+        self._tickets: dict[Tenant, int] = {}
+        self._ticket_numbers = itertools.count()
         self._members = Counter[Tenant]()  # waiting or not
         self._length = 0
         self._clock = 0.0  # the least count among the waiting, when it was last looked at
@@ -37,6 +44,11 @@ class FairQueue(Generic[S]):
 
     def __iter__(self) -> Iterator[S]:
         return (sequence for queue in self._queues.values() for sequence in queue)
+
+    @property
+    def num_tenants(self) -> int:
+        """With a sequence that is enrolled."""
+        return len(self._members)
 
     def enrol(self, sequence: S) -> None:
         self._members[sequence.tenant] += 1
@@ -54,17 +66,32 @@ class FairQueue(Generic[S]):
         tenant = sequence.tenant
         if not self._queues:
             self.served, self._clock = dict.fromkeys(self._members, 0.0), 0.0
+            self._heap.clear()
         if tenant not in self._queues:
             self.served[tenant] = max(self.served[tenant], self._clock)
+            self._tickets[tenant] = next(self._ticket_numbers)
+            heapq.heappush(self._heap, (self.served[tenant], self._tickets[tenant], tenant))
         queue = self._queues.setdefault(tenant, OrderedDict())
         queue[sequence] = None
         queue.move_to_end(sequence, last=not first)
         self._length += 1
 
-    def head(self) -> S | None:
-        if not self._queues:
-            return None
-        return next(iter(self._queues[min(self._queues, key=self.served.__getitem__)]))
+    def head(self, skip: Callable[[Tenant], bool] = lambda _: False) -> S | None:
+        """The first sequence of the least served tenant, among those that are not to be skipped."""
+        heap, skipped, head = self._heap, [], None
+        while heap and head is None:
+            served, ticket, tenant = heap[0]
+            if self._tickets.get(tenant) != ticket:
+                heapq.heappop(heap)
+            elif served != self.served[tenant]:
+                heapq.heapreplace(heap, (self.served[tenant], ticket, tenant))
+            elif skip(tenant):
+                skipped.append(heapq.heappop(heap))
+            else:
+                head = next(iter(self._queues[tenant]))
+        for entry in skipped:
+            heapq.heappush(heap, entry)
+        return head
 
     def tick(self) -> None:
         """Call it before a step's tokens are charged."""
@@ -83,9 +110,9 @@ class FairQueue(Generic[S]):
         del self._queues[sequence.tenant][sequence]
         self._length -= 1
         if not self._queues[sequence.tenant]:
-            del self._queues[sequence.tenant]
+            del self._queues[sequence.tenant], self._tickets[sequence.tenant]
 
-    def charge(self, sequence: S, tokens: int) -> None:
+    def charge(self, sequence: S, tokens: float) -> None:
         self.served[sequence.tenant] += tokens / sequence.tenant.weight
 
 

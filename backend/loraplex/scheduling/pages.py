@@ -44,7 +44,7 @@ class PageTable:
         self._resident: dict[str, _Resident] = {}
         # Both are indexed by whether the adapters are pinned. Idle things are kept in order of
         # their last use, with its time by this clock.
-        self._idle: tuple[dict[str, int], dict[str, int]] = ({}, {})
+        self._idle: list[OrderedDict[str, int]] = [OrderedDict(), OrderedDict()]
         self._idle_pages = [0, 0]
         self._evicted: list[str] = []
         self.num_evictions = 0

@@ -10,6 +10,7 @@ from loraplex.scheduling.admission import Admission, Pace
 from loraplex.scheduling.fairness import FairQueue, Tenant, may_displace
 from loraplex.scheduling.pages import AdapterNeed, PageTable
 from loraplex.scheduling.prefixes import PrefixKeys
+from loraplex.scheduling.shares import Shares
 
 
 @dataclass(eq=False)
@@ -24,10 +25,12 @@ class Sequence:
     tenant: Tenant = field(default_factory=Tenant)
     keys: PrefixKeys | None = None  # without them it has no part in the prefix cache
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after the next step's
+    num_scored: int = 0  # the first tokens, whose logits are wanted too
     num_computed: int = 0  # tokens whose KV is in `pages`, once the last plan has run
     num_cached: int | None = None  # tokens that it found computed, when it was first admitted
     pages: list[int] = field(default_factory=list)
     adapter_pages: tuple[tuple[int, ...], ...] = ()
+    last_step: int = 0  # in which it had a piece
 
     @property
     def num_pending(self) -> int:
@@ -55,7 +58,8 @@ class Scheduler:
     """Fair between tenants, first come, first served within one, and under one token budget.
 
     The oldest running sequence is never preempted and nothing overtakes the head of the queue, so
-    every sequence that fits the empty pool finishes.
+    every sequence that fits the empty pool finishes. A tenant whose work is over its share of a
+    step has its sequences take turns.
     """
 
     def __init__(
@@ -73,6 +77,7 @@ class Scheduler:
         self.admission = admission
         self.pace = pace
         self.uploads_ahead = uploads_ahead  # so that no decode waits for another's adapter
+        self.shares = Shares()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.waiting = FairQueue[Sequence]()  # for room
         self.held: dict[Sequence, int] = {}  # arrivals, with the steps that ran before each came
@@ -100,45 +105,25 @@ class Scheduler:
         preempted = self._grow_running()
         self._release_held()
         self.waiting.tick()
-        self._make_way()
-        requests = _requests_of(self.running)
-        # Decodes go first, so that a long prompt never stalls a stream.
-        decodes = [sequence for sequence in self.running if sequence.num_pending == 1]
-        prompts = [sequence for sequence in self.running if sequence.num_pending > 1]
-        pieces = [self._advance(sequence, 1) for sequence in decodes[: self.max_batch_tokens]]
-        budget, work = self.max_batch_tokens - len(pieces), math.inf
-        if decodes:
-            budget = min(budget, self.admission.prefill_budget(self.max_batch_tokens))
-        if self.pace and any(sequence.streamed for sequence in decodes):
-            work = self.pace.allowance(sequence.num_computed for sequence in decodes)
-        cold: set[str] = set()  # adapters that get their pages in this plan
-        early = []
-        while budget and work > 0:
-            # After a preemption the pool is full, and a newcomer would be the next to go.
-            sequence = self._next_prompt(prompts, None if preempted else requests, cold)
-            if sequence is None:
-                break
-            requests.add(sequence.request)
-            each = self.pace.work(sequence.num_computed) if self.pace else 1
-            count = math.ceil(min(budget, sequence.num_pending, work / each))
-            budget, work = budget - count, work - count * each
-            if self.uploads_ahead and decodes and any(n.digest in cold for n in sequence.adapters):
-                early.append(sequence)
-            else:
-                pieces.append(self._advance(sequence, count))
-        # Drafts get only the tokens and pages that no other sequence wants.
-        spare = self.max_batch_tokens - sum(piece.end - piece.start for piece in pieces)
-        for index, piece in enumerate(pieces):
-            if piece.sequence.draft and not piece.sequence.num_pending:
-                pieces[index] = self._with_draft(piece, spare)
-                spare -= len(pieces[index].draft)
+        pieces, early = self._fill_step(may_admit=not preempted)
+        if not pieces and self.shares.forgive():  # no one else has a use for the step
+            pieces, early = self._fill_step(may_admit=not preempted)
         self.num_steps += bool(pieces)
-        self.running_requests = frozenset(requests)
+        for piece in pieces:
+            piece.sequence.last_step = self.num_steps
         return Plan(tuple(pieces), self.pages.pop_evicted(), tuple(early))
 
     def accept(self, sequence: Sequence, count: int) -> None:
         """That many tokens of its draft were right, and are now among its tokens."""
         self._advance(sequence, count)
+
+    def forward_cost(self, plan: Plan) -> float:
+        """Of its rows, without what is done with their logits."""
+        row = self.shares.costs.row
+        return sum(
+            (end - start + len(draft)) * row(start, sum(map(len, adapter_pages)))
+            for _, start, end, _, adapter_pages, draft in plan.pieces
+        )
 
     def distrust(self, piece: Piece, *, wholly: bool = False) -> tuple[int, ...]:
         """Takes the pages that it wrote, or all its sequence's, out of the prefix cache."""
@@ -151,12 +136,77 @@ class Scheduler:
         self.waiting.push(sequence, first=True)
         self.num_preemptions += 1
 
+    def _fill_step(self, *, may_admit: bool) -> tuple[list[Piece], list[Sequence]]:
+        """After a preemption the pool is full, so a newcomer would be the next to go."""
+        shares = self.shares
+        costs = {s: self._cost(s, draws=True) for s in self.running if s.num_pending == 1}
+        shares.begin_step(((s.tenant, cost) for s, cost in costs.items()), self.waiting.num_tenants)
+        self._make_way()
+        requests = _requests_of(self.running)
+        prompts = [sequence for sequence in self.running if sequence.num_pending > 1]
+        # Decodes go first, so that a long prompt never stalls a stream.
+        due = sorted((s for s in costs if s in self.running), key=lambda s: s.last_step)
+        decodes = [s for s in due if shares.decodes.take(s.tenant, 1, costs[s])]
+        pieces = [self._advance(sequence, 1) for sequence in decodes[: self.max_batch_tokens]]
+        budget, work = self.max_batch_tokens - len(pieces), math.inf
+        if decodes:
+            budget = min(budget, self.admission.prefill_budget(self.max_batch_tokens))
+        if self.pace and any(sequence.streamed for sequence in decodes):
+            work = self.pace.allowance(sequence.num_computed for sequence in decodes)
+        cold: set[str] = set()  # adapters that get their pages in this plan
+        early = []
+        while budget and work > 0:
+            sequence = self._next_prompt(prompts, requests if may_admit else None, cold)
+            if sequence is None:
+                break
+            requests.add(sequence.request)
+            each = self.pace.work(sequence.num_computed) if self.pace else 1
+            most = math.ceil(min(budget, sequence.num_pending, work / each))
+            count = self._take_prompt_share(sequence, most)
+            budget, work = budget - count, work - count * each
+            if self.uploads_ahead and decodes and any(n.digest in cold for n in sequence.adapters):
+                early.append(sequence)
+            else:
+                pieces.append(self._advance(sequence, count))
+        self._add_drafts(pieces)
+        self.running_requests = frozenset(requests)
+        return pieces, early
+
+    def _cost(self, sequence: Sequence, *, draws: bool) -> float:
+        """Of its next token's row. If it `draws`, the row's logits are used."""
+        pages = sum(need.num_pages for need in sequence.adapters)
+        cost = self.shares.costs.row(sequence.num_computed, pages)
+        return cost + draws * self.shares.surcharge(sequence.tenant)
+
+    def _take_prompt_share(self, sequence: Sequence, most: int) -> int:
+        """How many of those tokens its tenant's share has room for, which is at least one."""
+        tenant, ledger = sequence.tenant, self.shares.prompts
+        is_scored = sequence.num_computed < sequence.num_scored
+        count = most
+        if is_scored or self.admission.prefill_share is None:  # or the operator has set the pace
+            count = ledger.take(tenant, most, self._cost(sequence, draws=is_scored))
+        if count == sequence.num_pending and not is_scored:
+            ledger.charge(tenant, self.shares.surcharge(tenant))
+        return count
+
+    def _add_drafts(self, pieces: list[Piece]) -> None:
+        """Drafts get only the tokens and pages that no other sequence wants."""
+        spare = self.max_batch_tokens - sum(piece.end - piece.start for piece in pieces)
+        for index, piece in enumerate(pieces):
+            sequence = piece.sequence
+            if sequence.draft and not sequence.num_pending:
+                most, each = min(spare, len(sequence.draft)), self._cost(sequence, draws=True)
+                most = self.shares.decodes.take(sequence.tenant, most, each)
+                pieces[index] = self._with_draft(piece, most)
+                spare -= len(pieces[index].draft)
+
     def _advance(self, sequence: Sequence, count: int) -> Piece:
         """A page is offered as soon as it is planned, even to later pieces of the same plan:
         each layer stores all of a step's KV before it reads any."""
         start, size = sequence.num_computed, self.page_tokens
         sequence.num_computed = end = start + count
-        self.waiting.charge(sequence, count)
+        draws = count if start < sequence.num_scored else not sequence.num_pending
+        self.waiting.charge(sequence, count + draws * self.shares.surcharge(sequence.tenant))
         if sequence.keys and start // size < end // size:
             keys = sequence.keys.between(sequence.token_ids, start // size, end // size)
             for index, key in enumerate(keys, start // size):
@@ -195,24 +245,24 @@ class Scheduler:
                 if self.pages.has_room(short, last_resort=len(self.running) == 1):
                     sequence.pages += self.pages.take(short)
                     break
-                self.preempt(self._victim(self._shares()))
+                self.preempt(self._victim(self._places()))
         return self.num_preemptions > before
 
-    def _shares(self) -> Counter[Tenant]:
+    def _places(self) -> Counter[Tenant]:
         return Counter(sequence.tenant for sequence in self.running)
 
-    def _victim(self, shares: Counter[Tenant]) -> Sequence:
+    def _victim(self, places: Counter[Tenant]) -> Sequence:
         """The youngest of the tenant with the most. It is the oldest only if that runs alone."""
         younger = [*self.running][:0:-1] or self.running
-        return max(younger, key=lambda sequence: shares[sequence.tenant] / sequence.tenant.weight)
+        return max(younger, key=lambda sequence: places[sequence.tenant] / sequence.tenant.weight)
 
     def _make_way(self) -> None:
         """Or a tenant that had filled the batch would keep the others out until it is done."""
-        head, served = self.waiting.head(), self.waiting.served
+        head, served = self.waiting.head(self.shares.prompts.is_spent), self.waiting.served
         while (
             head and len(self.running) > 1 and self._fit(head, _requests_of(self.running)) is None
         ):
-            victim = self._victim(shares := self._shares())
+            victim = self._victim(places := self._places())
             # A place among the requests comes free only when all of one's samples have left.
             leaving = [victim]
             if not self._has_place(head, _requests_of(self.running)):
@@ -220,7 +270,7 @@ class Scheduler:
             if (
                 next(iter(self.running)) in leaving
                 or served[victim.tenant] < served[head.tenant]
-                or not may_displace(shares, head.tenant, victim.tenant, len(leaving))
+                or not may_displace(places, head.tenant, victim.tenant, len(leaving))
             ):
                 return
             for sequence in reversed(leaving):
@@ -230,9 +280,10 @@ class Scheduler:
         self, begun: list[Sequence], running: set[Hashable] | None, cold: set[str]
     ) -> Sequence | None:
         """The least served tenant's: one that has `begun`, or, given the `running`, a newcomer."""
-        served = self.waiting.served
+        served, is_spent = self.waiting.served, self.shares.prompts.is_spent
+        begun[:] = (sequence for sequence in begun if not is_spent(sequence.tenant))
         oldest = min(begun, key=lambda sequence: served[sequence.tenant], default=None)
-        head = self.waiting.head()
+        head = self.waiting.head(is_spent)
         is_due = head and (oldest is None or served[head.tenant] < served[oldest.tenant])
         if (
             head

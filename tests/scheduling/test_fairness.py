@@ -117,7 +117,7 @@ def test_service_that_nobody_waited_for_is_no_debt():
 
 
 def test_one_tenants_slow_work_leaves_a_thread_for_another():
-    workers, release, done = FairWorkers("test", 2), threading.Event(), threading.Semaphore(0)
+    workers, release, done = FairWorkers("test", 2, 1), threading.Event(), threading.Semaphore(0)
     for _ in range(5):
         workers.submit("slow", release.wait)
     workers.submit("slow", done.release)

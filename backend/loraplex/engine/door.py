@@ -1,9 +1,10 @@
 """Bounds the waiting requests. When they are too many, the tenant with the most gives way."""
 
 import threading
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from loraplex.adapters.catalog import first_name
 from loraplex.engine.request import Request
@@ -19,7 +20,8 @@ class Door:
         pairs = (weight.rpartition("=")[::2] for weight in weights)
         self._weights = [(pattern, float(weight)) for pattern, weight in pairs]
         self._lock = threading.Lock()
-        self._inside: dict[Request, Tenant] = {}  # oldest first
+        self._inside: dict[Request, Tenant] = {}
+        self._by_tenant: dict[Tenant, OrderedDict[Request, None]] = {}  # oldest first
         self._shed: set[Request] = set()  # and not yet ended
         self._spared: set[Request] = set()
 
@@ -36,25 +38,24 @@ class Door:
     def is_full(self, running: Collection[object]) -> bool:
         return len(self._inside) - len(running) >= self._max_queue
 
-    def enter(
-        self, request: Request, tenant: Tenant, running: Collection[object]
-    ) -> Request | None:
+    def enter(self, request: Request, tenant: Tenant, running: Collection[Any]) -> Request | None:
         """Returns the request that must be failed to make room, if one must."""
         with self._lock:
             if request in self._inside or request in self._shed:
                 raise InvalidArgumentError("that Request object is already in the engine")
             shed = None
             if self.is_full(running):
-                waiting = {r: owner for r, owner in self._inside.items() if r not in running}
-                counts = Counter(waiting.values())
+                counts = Counter({owner: len(own) for owner, own in self._by_tenant.items()})
+                counts.subtract(self._inside[r] for r in running if r in self._inside)
                 heavy = max(counts, key=lambda owner: counts[owner] / owner.weight)
-                own = (r for r in reversed(waiting) if waiting[r] == heavy)
+                own = (r for r in reversed(self._by_tenant[heavy]) if r not in running)
                 shed = next((r for r in own if r not in self._spared), None)
                 if shed is None or not may_displace(counts, tenant, heavy):
                     raise self.full_error()
-                del self._inside[shed]
+                self._remove(shed)
                 self._shed.add(shed)
             self._inside[request] = tenant
+            self._by_tenant.setdefault(tenant, OrderedDict())[request] = None
             return shed
 
     def spare(self, request: Request) -> None:
@@ -63,6 +64,12 @@ class Door:
 
     def leave(self, request: Request) -> None:
         with self._lock:
-            self._inside.pop(request, None)
+            self._remove(request)
             self._shed.discard(request)
             self._spared.discard(request)
+
+    def _remove(self, request: Request) -> None:
+        if tenant := self._inside.pop(request, None):
+            del self._by_tenant[tenant][request]
+            if not self._by_tenant[tenant]:
+                del self._by_tenant[tenant]

@@ -12,7 +12,7 @@ from loraplex.adapters.store import Claim
 from loraplex.engine.assembly import Assembly
 from loraplex.engine.pictures import Marks, Pictures, Spans
 from loraplex.engine.prompts import Prompt, read_prompt
-from loraplex.engine.request import Request
+from loraplex.engine.request import Request, is_long
 from loraplex.engine.residents import needs_of
 from loraplex.engine.workers import FairWorkers
 from loraplex.errors import InvalidArgumentError, shown
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from loraplex.engine.grammar import Grammars, Guide
 
 # Each takes about 300 bytes until it is sent.
-_MAX_SCORES = 1_000_000
+MAX_SCORES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,21 @@ def read_sampling(request: Request) -> tuple[dict[str, Any], str]:
     return parse_sampling(given), name
 
 
+def count_scores(params: SamplingParams, prompt_tokens: int, new_tokens: int) -> int:
+    wanted = ((params.n * new_tokens, params.logprobs), (prompt_tokens, params.prompt_logprobs))
+    return sum(tokens * (count + 1) for tokens, count in wanted if count is not None)
+
+
 class Intake:
     def __init__(self, assembly: Assembly) -> None:
         self._assembly = assembly
-        self._workers = FairWorkers("intake", 4)
-        # Pictures take seconds, so they have workers of their own, and text never waits for them.
-        self._picture_workers = FairWorkers("pictures", min(8, max(2, assembly.threads // 2)), 0)
-        self._grammar_workers = FairWorkers("grammar", 3)
+        # Slow work takes a core from the engine, so one tenant gets few threads for it.
+        few, many = max(1, assembly.threads // 4), min(8, max(2, assembly.threads // 2))
+        self._workers = FairWorkers("intake", 6 + 2 * few, 1 + few)
+        self._grammar_workers = FairWorkers("grammar", 2 + few, few)
+        # Long texts and pictures have workers of their own, so a short text never waits for them.
+        self._long_workers = FairWorkers("long-intake", 1 + few, few)
+        self._picture_workers = FairWorkers("pictures", many, many)
 
     def start(
         self,
@@ -82,6 +90,7 @@ class Intake:
     ) -> None:
         """Calls `report` at most once, from another thread. A slow read holds up no worker."""
         tenant = first_name(name)
+        workers = self._long_workers if is_long(request) else self._workers
 
         def attempt(work: Callable[..., None], *arguments: Any) -> None:
             try:
@@ -120,7 +129,7 @@ class Intake:
                 report(prepared)
 
         def resume(selection: Selection | Exception | None) -> None:
-            self._workers.submit(tenant, attempt, prepare, selection)
+            workers.submit(tenant, attempt, prepare, selection)
 
         if name:
             self._workers.submit(
@@ -151,7 +160,12 @@ class Intake:
         self._assembly.adapters.close()
         if self._assembly.encoder:
             self._assembly.encoder.close()
-        for workers in (self._workers, self._picture_workers, self._grammar_workers):
+        for workers in (
+            self._workers,
+            self._long_workers,
+            self._picture_workers,
+            self._grammar_workers,
+        ):
             workers.close()
 
     def _await_adapter(self, request: Request) -> Selection | None:
@@ -189,7 +203,8 @@ class Intake:
         self, request: Request, selection: Selection | None, limit: int, salt: str = ""
     ) -> tuple[Prompt, Pictures | None]:
         rules, encoder = self._rules(selection), self._assembly.encoder
-        prompt = read_prompt(rules, request, self._assembly.settings, limit)
+        with self._assembly.forward.decoder.kernels.spare_cores(int(is_long(request))):
+            prompt = read_prompt(rules, request, self._assembly.settings, limit)
         if not (prompt.pictures and encoder and rules.tokenizer.processor):
             return prompt, None
         return prompt, Pictures(prompt, rules.tokenizer.processor, selection, encoder, salt)
@@ -221,7 +236,7 @@ class Intake:
         if params.fill_context:
             default = (forward.num_pages - adapter_pages) * PAGE_TOKENS - len(prompt) + 1
             if params.logprobs is not None:
-                default = min(default, _MAX_SCORES // (params.n * (params.logprobs + 1)))
+                default = min(default, MAX_SCORES // (params.n * (params.logprobs + 1)))
         max_tokens = params.max_tokens or min(max(default, params.min_tokens, 1), room)
         if room < 1:
             raise InvalidArgumentError(
@@ -235,12 +250,10 @@ class Intake:
             raise InvalidArgumentError(
                 f"min_tokens is {params.min_tokens}, above max_tokens of {max_tokens}"
             )
-        wanted = ((params.n * max_tokens, params.logprobs), (len(prompt), params.prompt_logprobs))
-        scores = sum(tokens * (count + 1) for tokens, count in wanted if count is not None)
-        if scores > _MAX_SCORES:
+        if (scores := count_scores(params, len(prompt), max_tokens)) > MAX_SCORES:
             raise InvalidArgumentError(
                 f"logprobs and prompt_logprobs ask for up to {scores} scores in all, and the "
-                f"limit is {_MAX_SCORES}. Ask for fewer alternatives, samples or tokens"
+                f"limit is {MAX_SCORES}. Ask for fewer alternatives, samples or tokens"
             )
         # The last token is never fed back, so it needs no room.
         num_pages = adapter_pages + -(-(len(prompt) + max_tokens - 1) // PAGE_TOKENS)

@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass, field
 
 from loraplex.adapters.store import Claim
+from loraplex.engine.intake import Prepared
+from loraplex.engine.mailboxes import Mailbox
 from loraplex.engine.request import Request
 from loraplex.engine.sample import Sample
 from loraplex.engine.tally import Ended
@@ -16,10 +18,15 @@ class Job:
     adapter_name: str
     tenant: Tenant
     timeout: float
+    mailbox: Mailbox
     arrival: float = field(default_factory=time.monotonic)
     first_token: float | None = None
     claim: Claim = field(default_factory=Claim)
-    samples: list[Sample] = field(default_factory=list)  # none until it is prepared
+    prepared: Prepared = field(init=False, repr=False)  # set before it enters the backlog
+    samples: list[Sample] = field(default_factory=list)  # made as it leaves the backlog
+    num_scheduled: int = 0  # the samples that have left
+    num_finished: int = 0
+    is_long: bool = False  # it has outgrown the usual answer
 
     @property
     def deadline(self) -> float:

@@ -4,17 +4,24 @@ import contextlib
 import math
 import queue
 import time
+from collections import deque
 from collections.abc import Iterable
 from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, overload
+
+import torch
 
 from loraplex.adapters.selection import Selection
+from loraplex.engine.answers import Answers
 from loraplex.engine.assembly import assemble, make_scheduler
+from loraplex.engine.backlog import Backlog
 from loraplex.engine.door import Door
 from loraplex.engine.inspector import Inspector
 from loraplex.engine.intake import Intake, Prepared, read_sampling
 from loraplex.engine.isolation import Pieces, compute
 from loraplex.engine.job import Job
+from loraplex.engine.mailboxes import Mailbox, Mailboxes
+from loraplex.engine.meter import Meter, costs_of
 from loraplex.engine.request import Output, Request, Update
 from loraplex.engine.residents import Residents, needs_of
 from loraplex.engine.sample import Sample
@@ -27,8 +34,14 @@ from loraplex.errors import (
     shown,
 )
 from loraplex.models.runner import Result, run_step
+from loraplex.ranks.resources import use_threads
 from loraplex.scheduling.scheduler import Piece, Plan, Sequence
+from loraplex.scheduling.shares import Shares
 from loraplex.settings import Settings
+
+# Between two steps, the most CPU time for making one tenant's samples.
+_START_SECONDS = 0.01
+_LEAST_MAX_SAMPLES = 1024
 
 
 class _Ready(NamedTuple):
@@ -39,6 +52,7 @@ class _Ready(NamedTuple):
 class _Abort(NamedTuple):
     request: Request
     error: LoraplexError | None = None  # to end it with, if it is not its caller who left
+    mailbox: Mailbox | None = None  # if given, the request is ended only if it reports there
 
 
 class _Dropped(NamedTuple):
@@ -50,9 +64,8 @@ class _Dropped(NamedTuple):
 class Engine:
     """One base model on one device or, with `tensor_parallel`, on a list such as cuda:0,1.
 
-    `submit`, `abort`, `tokenize`, `adapters` and `info` may be called from any thread. Call
-    `step` and `generate` from the thread that made the engine. `sharers` is the number of
-    engines on the device, among which the settings' memory and threads are shared out.
+    Its methods may be called from any thread, and steps run one at a time. `sharers` is the
+    number of engines on the device, among which the settings' memory and threads are shared out.
     """
 
     def __init__(self, settings: Settings, device: str = "auto", sharers: int = 1) -> None:
@@ -60,12 +73,15 @@ class Engine:
         self._parts = parts = assemble(settings, device, sharers)
         self._intake = Intake(parts)
         self._scheduler = make_scheduler(parts)
+        self._scheduler.shares = Shares(costs_of(parts), parts.max_batch_tokens)
+        self._meter = Meter(parts.forward, self._scheduler.shares)
+        self._backlog = Backlog(max(_LEAST_MAX_SAMPLES, parts.max_batch_tokens))
         self._inbox: queue.SimpleQueue[Job | _Ready | _Abort | _Dropped] = queue.SimpleQueue()
         self._door = Door(settings.max_queue, settings.weight)
         self._jobs: dict[Request, Job] = {}
         self._samples: dict[Sequence, Sample] = {}  # those in the scheduler
         self._residents = Residents(parts.forward)
-        self._updates: list[Update] = []
+        self._mailboxes = Mailboxes(self._prepare_thread)
         self._next_deadline = math.inf
         # For the server, and no part of the public API.
         self.inspector = Inspector(
@@ -84,6 +100,9 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         """Raises for bad sampling keys, or when full. Other faults come in the request's update."""
+        self._submit(request, self._mailboxes.submitted)
+
+    def _submit(self, request: Request, mailbox: Mailbox) -> None:
         sampling, name = read_sampling(request)
         name = self._parts.adapters.canonical(name, request.adapter_patterns)
         tenant = self._door.tenant_of(name)
@@ -97,7 +116,8 @@ class Engine:
             raise
         if shed:
             self._inbox.put(_Abort(shed, self._door.full_error()))
-        job = Job(request, name, tenant, sampling.get("timeout_s", self._settings.timeout))
+        timeout = sampling.get("timeout_s", self._settings.timeout)
+        job = Job(request, name, tenant, timeout, mailbox)
         self._inbox.put(job)
         self._intake.start(
             request, sampling, name, job.claim, lambda done: self._inbox.put(_Ready(job, done))
@@ -110,37 +130,49 @@ class Engine:
     def step(self, wait: float = 0.1) -> list[Update]:
         """One forward pass. With nothing to run, it first waits up to `wait` seconds for work.
 
+        Returns the news of the requests from `submit`, with any that came while `generate` ran.
         Raises UnavailableError, now and from then on, if a rank has died.
         """
-        self._read_inbox(0 if self._samples else wait)
-        self._parts.forward.tend()
-        self._expire()
-        self._run(self._scheduler.schedule())
-        updates, self._updates = self._updates, []
-        return updates
+        return self._step(self._mailboxes.submitted, wait)
 
-    def generate(self, requests: Iterable[Request]) -> list[list[Output]]:
-        """Runs the requests together, and returns each one's samples. Raises the first error."""
-        samples: dict[Request, dict[int, Output]] = {request: {} for request in requests}
-        unfinished, unsent = set(samples), list(reversed(samples))
+    @overload
+    def generate(
+        self, requests: Iterable[Request], *, return_exceptions: Literal[False] = False
+    ) -> list[list[Output]]: ...
+
+    @overload
+    def generate(
+        self, requests: Iterable[Request], *, return_exceptions: bool
+    ) -> list[list[Output] | LoraplexError]: ...
+
+    def generate(self, requests: Iterable[Request], *, return_exceptions: bool = False) -> Any:
+        """Runs the requests together, and returns each one's samples.
+
+        The first error ends them all and is raised. With `return_exceptions`, an error takes the
+        place of its request's samples, and the other requests go on.
+        """
+        requests, mailbox = list(requests), deque[Update]()
+        answers = Answers(requests, keeps_errors=return_exceptions)
+        unsent = list(reversed(answers.unfinished))
         try:
-            while unfinished:
+            while answers.unfinished:
                 while unsent and not self._door.is_full(self._scheduler.running_requests):
-                    self.submit(unsent.pop())
-                for update in self.step():
-                    if update.error:
-                        raise update.error
-                    for output in update.outputs:
-                        whole = samples[update.request].setdefault(output.index, output)
-                        if whole is not output:
-                            whole.extend(output)
-                    if update.final:
-                        unfinished.remove(update.request)
+                    try:
+                        self._submit(unsent[-1], mailbox)
+                    except UnavailableError:  # another thread took the last place
+                        break
+                    except LoraplexError as error:
+                        answers.take(Update(unsent[-1], (), True, error))
+                    unsent.pop()
+                for update in self._step(mailbox, 0.1) if answers.unfinished else ():
+                    answers.take(update)
         finally:
-            for request in unfinished:
-                self.abort(request)
-            self._read_inbox(0)
-        return [[outputs[i] for i in sorted(outputs)] for outputs in samples.values()]
+            for request in answers.unfinished:
+                self._inbox.put(_Abort(request, mailbox=mailbox))
+            # Twice, since the first may only wait out a turn that has already read the inbox.
+            for _ in range(2 if answers.unfinished else 0):
+                self._mailboxes.take_turn(lambda: self._read_inbox(0))
+        return [answers.of(request) for request in requests]
 
     def tokenize(self, request: Request) -> list[int]:
         return self._intake.tokenize(request)
@@ -164,6 +196,23 @@ class Engine:
     ) -> None:
         self.close()
 
+    def _prepare_thread(self) -> None:
+        """The CUDA device and OpenMP's threads belong to a thread."""
+        use_threads(self._parts.threads)
+        if (device := self._parts.forward.pool.pages.device).type == "cuda":
+            torch.cuda.set_device(device)
+
+    def _step(self, mailbox: Mailbox, wait: float) -> list[Update]:
+        def work() -> None:
+            self._read_inbox(0 if self._samples or mailbox or self._backlog.tenants() else wait)
+            self._parts.forward.tend()
+            self._expire()
+            self._start_samples()
+            self._run(self._scheduler.schedule())
+
+        self._mailboxes.take_turn(work)
+        return self._mailboxes.collect(mailbox)
+
     def _read_inbox(self, wait: float) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
@@ -172,28 +221,56 @@ class Engine:
                     self._jobs[message.request] = message
                     self._next_deadline = min(self._next_deadline, message.deadline)
                 elif isinstance(message, _Abort):
-                    job = self._jobs.get(message.request)
-                    if job and message.error:
-                        self._fail(job, message.error)
-                    elif job:
-                        self._drop(job, CancelledError.code)
+                    self._abort(*message)
                 elif isinstance(message, _Dropped):
                     self._scheduler.pages.discard(message.digest)
                 elif self._jobs.get(message.job.request) is message.job:
                     self._start(message.job, message.outcome)
 
+    def _abort(self, request: Request, error: Exception | None, mailbox: Mailbox | None) -> None:
+        if error is None and mailbox is None:
+            self._mailboxes.discard(request)
+        job = self._jobs.get(request)
+        if job is None or (mailbox is not None and mailbox is not job.mailbox):
+            return
+        if error:
+            self._fail(job, error)
+        elif mailbox is None and job.mailbox is not self._mailboxes.submitted:
+            self._fail(job, CancelledError("the request was aborted"))  # `generate` waits for it
+        else:
+            self._drop(job, CancelledError.code)
+
     def _start(self, job: Job, outcome: Prepared | Exception) -> None:
         if isinstance(outcome, Exception):
             self._fail(job, outcome)
-            return
-        try:
-            job.samples = [
-                Sample(outcome, index, self._settings, job.tenant)
-                for index in range(outcome.params.n)
-            ]
-        except Exception as error:  # a sample decodes with a tokenizer that an adapter may bring
-            self._fail(job, error)
-        for sample in job.samples:
+        else:
+            job.prepared = outcome
+            self._backlog.add(job)
+
+    def _start_samples(self) -> None:
+        """Each tenant's are made a few at a time, since a grammar's first mask may be slow."""
+        clock, ledger = self._meter.clock, self._scheduler.shares.prompts
+        for tenant in self._backlog.tenants():
+            start = now = clock()
+            while now - start < _START_SECONDS and not ledger.is_in_debt(tenant):
+                if (due := self._backlog.next_sample(tenant)) is None:
+                    break
+                self._start_sample(*due)
+                before, now = now, clock()
+                if due[0].prepared.guide:
+                    ledger.charge(tenant, self._meter.in_rows(now - before))
+
+    def _start_sample(self, job: Job, index: int) -> None:
+        if index == len(job.samples):
+            try:
+                job.samples.append(Sample(job.prepared, index, self._settings, job.tenant))
+            except Exception as error:  # it decodes with a tokenizer that an adapter may bring
+                self._fail(job, error)
+                return
+        sample = job.samples[index]
+        if index == 0 and job.prepared.params.prompt_logprobs is not None:
+            sample.sequence.num_scored = len(job.prepared.prompt)
+        if not sample.finished:
             self._samples[sample.sequence] = sample
             self._scheduler.add(sample.sequence)
 
@@ -220,18 +297,21 @@ class Engine:
         for piece, outcome in zip(plan.pieces, outcomes, strict=True):
             if (sample := self._samples.get(piece.sequence)) is None:
                 continue  # another sample of its request failed
+            self._meter.turn_to(piece.sequence.tenant)
             if outcome is None:
                 self._scheduler.preempt(piece.sequence)
             elif isinstance(outcome, Exception):
                 self._fail(self._jobs[sample.prepared.request], outcome)
             else:
                 self._advance(sample, piece, outcome)
+        self._meter.end(self._scheduler.forward_cost(plan))
         num_adapters = len({piece.sequence.adapters for piece in plan.pieces} - {()})
         self._tally.note_step(time.monotonic() - start, num_adapters)
 
     def _compute(self, pieces: Pieces) -> list[list[Result]]:
         works = [self._samples[piece.sequence].works(piece, self._residents) for piece in pieces]
-        results = iter(run_step(self._parts.forward, [work for own in works for work in own]))
+        with self._meter.timing(pieces, works) as forward:
+            results = iter(run_step(forward, [work for own in works for work in own]))
         return [[next(results) for _ in own] for own in works]
 
     def _advance(self, sample: Sample, piece: Piece, results: list[Result]) -> None:
@@ -268,22 +348,27 @@ class Engine:
             self._door.spare(job.request)
         if sample.finished:
             self._retire(sample)
-        final = all(sibling.finished for sibling in job.samples)
-        if final:
+            job.num_finished += 1
+        if final := job.num_finished == job.prepared.params.n:
             self._drop(job, "ok")
+        elif self._backlog.takes_back(job, sample.num_generated):
+            for sibling in job.samples:
+                self._retire(sibling)
         if job.request.stream or final:
             samples = [sample] if job.request.stream else job.samples
-            self._updates.append(Update(job.request, [s.take_output() for s in samples], final))
+            outputs = [each.take_output() for each in samples]
+            self._mailboxes.post(job.mailbox, Update(job.request, outputs, final))
 
     def _fail(self, job: Job, error: Exception) -> None:
         failure = as_loraplex_error(error)
         self._drop(job, failure.code)
-        self._updates.append(Update(job.request, (), True, failure))
+        self._mailboxes.post(job.mailbox, Update(job.request, (), True, failure))
 
     def _drop(self, job: Job, outcome: str) -> None:
         self._tally.events.append(job.ended(outcome))
         del self._jobs[job.request]
         self._door.leave(job.request)
+        self._backlog.remove(job)
         for sample in job.samples:
             self._retire(sample)
         self._intake.release(job.claim)

@@ -11,6 +11,8 @@ from loraplex.errors import LoraplexError
 # {token id: {"logprob": ..., "rank": ..., "decoded_token": ...}}
 # A token that holds part of a character also has "bytes".
 Alternatives = dict[int, dict[str, Any]]
+# A prompt with more characters or ids takes some milliseconds to read.
+_LONG_PROMPT = 16_384
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,6 +30,25 @@ class Request:
     stream: bool = False
     echo: bool = False  # start the text with the prompt
     adapter_patterns: Sequence[str] | None = None  # to this request, other names do not exist
+
+
+def is_long(request: Request) -> bool:
+    """Whether its text is. Quick, and it raises for nothing that a request may hold."""
+    parts: list[Any] = [request.text, request.input_ids, request.messages, request.tools]
+    if isinstance(request.chunks, Sequence):
+        chunks = (chunk for chunk in request.chunks if isinstance(chunk, Chunk))
+        parts += (chunk.data for chunk in chunks if str(chunk.media_type).startswith("text/"))
+    size = 0
+    while parts and size <= _LONG_PROMPT:
+        part = parts.pop()
+        if isinstance(part, str | bytes | list | tuple):
+            size += len(part)
+        if isinstance(part, list | tuple) and part is not request.input_ids:
+            parts += part[:_LONG_PROMPT]
+        elif isinstance(part, dict) and "image" not in str(part.get("type")):
+            size += len(part)
+            parts += part.values()
+    return size > _LONG_PROMPT
 
 
 @dataclass

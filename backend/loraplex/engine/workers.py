@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections import Counter, deque
-from collections.abc import Callable
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -11,18 +11,22 @@ from loraplex.ranks.resources import worker_pool
 
 
 class FairWorkers:
-    """Safe to call from any thread. No tenant gets the `spare` threads, which wait for others."""
+    """Safe to call from any thread. One tenant gets at most `most` of the threads at a time."""
 
-    def __init__(self, name: str, size: int, spare: int = 1) -> None:
-        self._pool, self._size, self._most = worker_pool(name, size), size, size - spare
+    def __init__(self, name: str, size: int, most: int) -> None:
+        self._pool, self._size, self._most = worker_pool(name, size), size, most
         self._lock = threading.Lock()
-        self._queues: dict[str, deque[Callable[[], None]]] = {}  # the next to be served first
-        self._busy = Counter[str]()
+        # The next to be served is first.
+        self._queues: OrderedDict[Hashable, deque[Callable[[], None]]] = OrderedDict()
+        self._busy = Counter[Hashable]()
 
-    def submit(self, tenant: str, work: Callable[..., None], *arguments: Any) -> None:
+    def submit(self, tenant: Hashable, work: Callable[..., None], *arguments: Any) -> None:
         with self._lock:
             self._queues.setdefault(tenant, deque()).append(partial(work, *arguments))
             self._dispatch()
+
+    def num_waiting(self, tenant: Hashable) -> int:
+        return len(self._queues.get(tenant, ()))
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -39,7 +43,7 @@ class FairWorkers:
             if queue:
                 self._queues[tenant] = queue
 
-    def _run(self, tenant: str, work: Callable[[], None]) -> None:
+    def _run(self, tenant: Hashable, work: Callable[[], None]) -> None:
         try:
             work()
         finally:

@@ -4,12 +4,17 @@ import gc
 import json
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from loraplex.adapters.catalog import first_name
 from loraplex.board import Card, Order
 from loraplex.engine import Engine, Request
 from loraplex.errors import (
@@ -19,10 +24,10 @@ from loraplex.errors import (
     UnavailableError,
     as_loraplex_error,
 )
-from loraplex.ranks.resources import worker_pool
 from loraplex.serving.contract import UNLOADING
 from loraplex.serving.control import answer_control
 from loraplex.serving.inputs import Cancel, Control, read_request
+from loraplex.serving.lanes import Lanes, is_large
 from loraplex.serving.metrics import Metrics
 from loraplex.serving.placement import Placement
 from loraplex.serving.responder import Channel, Responder
@@ -32,6 +37,9 @@ from loraplex.serving.vllm_dialect import VllmCall
 log = logging.getLogger(__name__)
 
 _ORDER_SECONDS, _RETIRE_SECONDS = 0.1, 5
+# A step lets go of the GIL dozens of times. Each time, a worker that is busy in Python keeps it for
+# this long, and the default is 5 ms.
+_SWITCH_SECONDS = 0.0002
 _STOPPING = "the server is stopping or restarting. Try again"
 
 
@@ -43,7 +51,6 @@ class Instance:
         self._card = Card.create(placement.model, placement.generation)
         self._turns = Turns(self._card, placement.num_instances)
         self._responder = Responder(self._cancel, self._card)
-        self._controls = worker_pool("control", 8)
         built: Future[Engine] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(placement, built), name="loraplex-engine", daemon=True
@@ -54,7 +61,10 @@ class Instance:
         except BaseException:
             self._card.remove()
             raise
-        self._image_placeholder = self._engine.info()["image_placeholder"]
+        info = self._engine.info()
+        self._image_placeholder = info["image_placeholder"]
+        self._lanes = Lanes(info["threads"], placement.settings.max_queue)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         self._metrics = Metrics(self._engine.inspector, placement.model)
 
     @property
@@ -72,36 +82,56 @@ class Instance:
         channel = Channel(
             triton_request.get_response_sender(), frozenset(triton_request.requested_output_names())
         )
-        key: object = object()
         try:
             try:
                 tensors = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
                 parameters = _read_text(triton_request.parameters, "parameters")
-                if self._placement.speaks_vllm:
-                    call = VllmCall(tensors, parameters, self._image_placeholder)
-                    key, channel.arrays = call.request, call.arrays
-                else:
-                    key = read_request(tensors, parameters)
-                if not isinstance(key, Cancel):
-                    channel.request_id = _read_text(triton_request.request_id, "id")
-                if isinstance(key, Request):
-                    channel.stream, channel.work = key.stream, work_of(key)
+                channel.request_id = _read_text(triton_request.request_id, "id")
+                channel.tenant = _guess_tenant(tensors)
             finally:
-                self._responder.open(key, channel)
-            if isinstance(key, Cancel):
-                if not (request_id := _read_text(triton_request.request_id, "id")):
-                    raise InvalidArgumentError("cancel needs the id of the request to end")
-                self._responder.cancel(key, request_id)
-            elif not self.is_ready:
-                self._responder.reply(key, self.failure or UnavailableError(_STOPPING))
-            elif isinstance(key, Request):
-                self._engine.submit(key)
-                if channel.is_cancelled:  # so soon that the engine did not know the request yet
-                    self._engine.abort(key)
+                self._responder.open(channel)
+            if is_large(tensors, parameters):
+                # The copies outlive Triton's request.
+                tensors = {name: tensor.copy() for name, tensor in tensors.items()}
+                work = partial(self._start, channel, tensors, parameters, large=True)
+                self._lanes.read(channel.tenant, partial(self._attempt, channel, work))
             else:
-                self._controls.submit(self._answer, key)
+                self._start(channel, tensors, parameters, large=False)
         except Exception as error:
-            self._responder.reply(key, as_loraplex_error(error))
+            self._responder.reply(channel, as_loraplex_error(error))
+
+    def _start(
+        self, channel: Channel, tensors: dict[str, np.ndarray], parameters: str, *, large: bool
+    ) -> None:
+        asked: Request | Control | Cancel
+        if self._placement.speaks_vllm:
+            call = VllmCall(tensors, parameters, self._image_placeholder)
+            asked, channel.arrays = call.request, call.arrays
+        else:
+            asked = read_request(tensors, parameters)
+        if isinstance(asked, Cancel):
+            if not channel.request_id:
+                raise InvalidArgumentError("cancel needs the id of the request to end")
+            self._responder.cancel(channel)
+        elif not self.is_ready:
+            self._responder.reply(channel, self.failure or UnavailableError(_STOPPING))
+        elif isinstance(asked, Request):
+            channel.tenant = _tenant_of(asked)
+            self._responder.attach(channel, asked, work_of(asked))
+            self._engine.submit(asked)
+            if channel.is_cancelled:  # so soon that the engine did not know the request yet
+                self._engine.abort(asked)
+        else:
+            work = partial(self._attempt, channel, partial(self._answer, channel, asked))
+            self._lanes.answer(asked.fields, work, large=large)
+
+    def _attempt(self, channel: Channel, work: Callable[[], None]) -> None:
+        """On a worker, by which time the caller may have left."""
+        try:
+            if not channel.is_cancelled:
+                work()
+        except Exception as error:
+            self._responder.reply(channel, as_loraplex_error(error))
 
     def close(self) -> None:
         self._stopping.set()
@@ -109,7 +139,7 @@ class Instance:
         self._thread.join(5)
         self._metrics.close()
         self._responder.close()
-        self._controls.shutdown(wait=False, cancel_futures=True)
+        self._lanes.close()
 
     def _run(self, placement: Placement, built: Future[Engine]) -> None:
         # Built on this thread, because the CUDA device and OpenMP's threads belong to a thread.
@@ -153,23 +183,30 @@ class Instance:
                 os._exit(0)
 
     def _fail(self, failure: LoraplexError) -> None:
-        # Set first, so that each request is either open by now, or sees it in `_accept`.
+        # Set first, so that each request is either open by now, or sees it in `_start`.
         self.failure = failure
         self._responder.fail_all(failure)
         log.critical("%s", failure)
 
-    def _answer(self, control: Control) -> None:
-        try:
-            answer = answer_control(
-                self._engine.inspector, self._placement.instance, control.fields
-            )
-            self._responder.reply(control, json.dumps(answer))
-        except Exception as error:
-            self._responder.reply(control, as_loraplex_error(error))
+    def _answer(self, channel: Channel, control: Control) -> None:
+        answer = answer_control(self._engine.inspector, self._placement.instance, control.fields)
+        self._responder.reply(channel, json.dumps(answer))
 
-    def _cancel(self, key: object) -> None:
-        if isinstance(key, Request):
-            self._engine.abort(key)
+    def _cancel(self, request: Request) -> None:
+        self._engine.abort(request)
+
+
+def _guess_tenant(tensors: dict[str, np.ndarray]) -> str:
+    """Before the request is read. No adapter's name starts with a dot."""
+    if "control" in tensors:
+        return ".control"
+    name = next(tensors["adapter_id"].flat, b"") if "adapter_id" in tensors else b""
+    return first_name(name.decode(errors="replace"))
+
+
+def _tenant_of(request: Request) -> str:
+    names = (request.adapter, *map(request.sampling.get, ("adapter_id", "lora_name")))
+    return first_name(next((name for name in names if name and isinstance(name, str)), ""))
 
 
 def _read_text(read: Callable[[], str], name: str) -> str:

@@ -1,107 +1,102 @@
-"""How soon a full queue refuses, a flooded server answers another, and a killed engine is back."""
+"""How the server holds up under stress. It fails if a section misses its target."""
 
+import argparse
 import asyncio
-import contextlib
-import os
-import signal
 import statistics
+import subprocess
+import sys
 import tempfile
-import time
+from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import workload
-from benchmarks.workload import MODEL, NAMES, SAMPLING, fresh_prompt
+import psutil
+
+from benchmarks import heavy_loads, isolation, overload, workload
+from benchmarks.random_adapters import link_adapter, write_adapter
 from examples.local_server import local_server
-from loraplex_client import AsyncClient, Client, LoraplexError, OverloadedError
+from loraplex_client import AsyncClient
 
-# On the CPU a full batch is three quarters of max_batch_tokens.
-FULL_BATCH, FLOOD, MAX_QUEUE, RUNS = 191, 1000, 820, 5
-LONG = SAMPLING | {"max_tokens": 300}
-
-
-async def first_token(client: AsyncClient) -> float:
-    start = time.perf_counter()
-    async with client.stream(fresh_prompt(), NAMES[1], **SAMPLING) as stream:
-        await anext(stream)
-    return time.perf_counter() - start
+BUSY_TARGET, BUSY_ROUNDS = 0.45, 5
+STREAM_COUNTS, STREAMS_TARGET = (200, 2000), 1.5
 
 
-async def under_load(url: str) -> bool:
-    """Whether both targets are met."""
-    async with AsyncClient(url) as client:
-        tasks: list[asyncio.Task[object]] = []
-
-        def send(count: int) -> None:
-            asks = (client.generate(fresh_prompt(8), NAMES[0], **LONG) for _ in range(count))
-            tasks.extend(map(asyncio.create_task, asks))
-
-        async def flood(total: int) -> None:
-            send(total - len(tasks))
-            while (info := await client.info())["running"] < FULL_BATCH or (
-                info["running"] + info["waiting"] < total
-            ):
-                await asyncio.sleep(0.2)
-
-        async def probe() -> float:
-            times = []
-            for _ in range(RUNS):
-                await asyncio.sleep(1)
-                times.append(await first_token(client))
-            return statistics.median(times)
-
-        await client.generate([1], NAMES[1], max_tokens=1)
-        await flood(FULL_BATCH)
-        quiet = await probe()
-        await flood(FLOOD)
-        flooded = await probe()
-        print(
-            f"\nfirst token: {quiet:.2f} s at a full batch, {flooded:.2f} s behind {FLOOD}", end=""
-        )
-        print(f" requests of another adapter: {flooded / quiet:.1f} times (target: 3)")
-
-        while not any(task.done() and task.exception() for task in tasks):
-            send(20)
-            await asyncio.sleep(0.5)
-        refusals = []
-        for _ in range(20):
-            start = time.perf_counter()
-            with contextlib.suppress(TimeoutError):
+def beside_a_busy_process(scratch: Path) -> bool:
+    workload.write_adapters(scratch)
+    mix, alone, beside = workload.NAMES[:4], [], []
+    with local_server(workload.MODEL, scratch, "--device=cpu") as server:
+        timer = workload.loraplex_timer(server.url)
+        timer(mix)
+        for _ in range(BUSY_ROUNDS):
+            alone.append(timer(mix))
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
                 try:
-                    await asyncio.wait_for(client.generate([1], NAMES[0], **LONG), 2)
-                except OverloadedError:
-                    refusals.append(time.perf_counter() - start)
-        print(f"slowest of {len(refusals)} refusals: {max(refusals) * 1e3:.0f} ms (target: 100)")
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        return flooded <= 3 * quiet and max(refusals) <= 0.1
+                    beside.append(timer(mix))
+                finally:
+                    busy.kill()
+    quick, slow = statistics.median(alone), statistics.median(beside)
+    print(
+        f"\nfour requests: {quick:.0f} tokens/s alone, {slow:.0f} beside a busy process: ", end=""
+    )
+    print(f"{slow / quick:.2f} of the speed (target: {BUSY_TARGET})")
+    return slow >= BUSY_TARGET * quick
 
 
-def recovery(url: str, number: signal.Signals) -> float:
-    with Client(url, timeout=1) as client:
-        os.kill(client.info()["ranks"][0]["pid"], number)
-        start = time.perf_counter()
-        while True:
-            with contextlib.suppress(LoraplexError):
-                client.generate([1], max_tokens=1)
-                return time.perf_counter() - start
-            time.sleep(0.1)
+async def _cpu_for_each_stream(url: str, count: int) -> float:
+    """They open at once, over a tenth as many adapters. Every other one leaves half-way."""
+
+    async def read(number: int) -> None:
+        sampling, tokens = workload.SAMPLING | {"max_tokens": 32}, 0
+        name = f"copy-{number % (count // 10)}"
+        async with client.stream(workload.fresh_prompt(8), name, **sampling) as stream:
+            async for piece in stream:
+                if (tokens := tokens + len(piece.token_ids)) >= 16 and number % 2:
+                    return
+
+    async with AsyncClient(url) as client:
+        engine = psutil.Process((await client.info())["ranks"][0]["pid"])
+        before = sum(engine.cpu_times()[:2])
+        await asyncio.gather(*map(read, range(count)))
+        return (sum(engine.cpu_times()[:2]) - before) / count
+
+
+def with_many_streams(scratch: Path) -> bool:
+    model, adapters = isolation.write_tiny_model(scratch / "model"), scratch / "adapters"
+    write_adapter(adapters / "source", model, workload.RANK, 0)
+    for number in range(max(STREAM_COUNTS) // 10):
+        link_adapter(adapters / f"copy-{number}", adapters / "source", 1 + number)
+    # With one thread, the CPU time includes no spinning.
+    with local_server(model, adapters, "--device=cpu", "--threads=1") as server:
+        _, few, many = (
+            asyncio.run(_cpu_for_each_stream(server.url, count))
+            for count in (STREAM_COUNTS[0], *STREAM_COUNTS)
+        )
+    print(f"\nthe engine's CPU time for a stream: {few * 1e3:.1f} ms of {STREAM_COUNTS[0]}", end="")
+    print(f", {many * 1e3:.1f} ms of {STREAM_COUNTS[1]}: {many / few:.2f} times", end="")
+    print(f" (target: {STREAMS_TARGET})")
+    return many <= STREAMS_TARGET * few
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        workload.write_adapters(Path(scratch))
-        with local_server(
-            MODEL, Path(scratch), "--device=cpu", f"--max-queue={MAX_QUEUE}"
-        ) as server:
-            is_met = asyncio.run(under_load(server.url))
-            time.sleep(3)
-            for fault, number in (("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP)):
-                seconds = recovery(server.url, number)
-                print(f"engine {fault}: back in {seconds:.0f} s (target: 60)")
-                is_met &= seconds <= 60
-    if not is_met:
-        raise SystemExit("A target was missed.")
+    sections: dict[str, Callable[[Path], bool]] = {
+        "overload": overload.measure,
+        "isolation": lambda scratch: isolation.measure(scratch, loads, tiny=False),
+        "isolation-tiny": lambda scratch: isolation.measure(scratch, loads, tiny=True),
+        "busy": beside_a_busy_process,
+        "streams": with_many_streams,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)} (default: all)")
+    parser.add_argument("--load", action="append", help="only heavy loads with this in their title")
+    options, missed = parser.parse_args(), []
+    if unknown := set(options.sections) - sections.keys():
+        parser.error(f"there is no section {min(unknown)!r}")
+    loads = [x for x in heavy_loads.LOADS if any(word in x.title for word in options.load or [""])]
+    for name in options.sections or sections:
+        with tempfile.TemporaryDirectory() as scratch:
+            if not sections[name](Path(scratch)):
+                missed.append(name)
+    if missed:
+        raise SystemExit(f"A target was missed in {', '.join(missed)}.")
 
 
 if __name__ == "__main__":

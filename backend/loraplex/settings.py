@@ -1,6 +1,8 @@
 """Every engine setting, once. Each is a flag of `loraplex serve` and a config.pbtxt parameter."""
 
+import difflib
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
@@ -176,6 +178,13 @@ class Settings:
         "NAME",
         "auto (by device), cpu, triton or reference. For finding faults",
     )
+    check_adapters: str | None = _setting(
+        None,
+        one_of("off", "warn", "strict"),
+        "off|warn|strict",
+        "at start, warn of refused adapters, or read them all and fail on one (default: warn in "
+        "Triton, else off)",
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -193,7 +202,8 @@ class Settings:
         """With the paths that are relative to `home` made absolute. Hub ids and names stay."""
 
         def anchor(text: str, *, always: bool = False) -> str:
-            path = home / to_path(text).expanduser()
+            # Path.expanduser raises for a user that does not exist.
+            path = home / os.path.expanduser(to_path(text))  # noqa: PTH111
             return str(path) if always or path.is_dir() else text
 
         root = self.adapters and anchor(self.adapters, always=True)
@@ -223,9 +233,10 @@ class Settings:
         known = [setting.name for setting in fields(cls)]
         for name in parameters:
             if name not in known:
-                raise InvalidArgumentError(
-                    f"unknown setting {shown(name)}. The settings are {', '.join([*known, *also])}"
-                )
+                near = difflib.get_close_matches(str(name)[:40], [*known, *also], 1, 0.75)
+                listing = f"The settings are {', '.join([*known, *also])}"
+                hint = f"Did you mean {near[0]!r}?" if near else listing
+                raise InvalidArgumentError(f"unknown setting {shown(name)}. {hint}")
         given = {name: value for name, value in parameters.items() if value not in ("", None)}
         if "model" not in given:
             raise InvalidArgumentError("the setting 'model' is required")

@@ -2,7 +2,8 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from loraplex.adapters.library import Library
 from loraplex.adapters.reader import AdapterReader
 from loraplex.adapters.store import AdapterStore
 from loraplex.adapters.text import TextReader
+from loraplex.engine.survey import Survey
 from loraplex.images.encoder import Encoder
 from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.models.checkpoint import Checkpoint
@@ -68,6 +70,7 @@ def assemble(settings: Settings, device_name: str, sharers: int) -> Assembly:
         forward.adopt,
         settings.max_adapter_bytes,
     )
+    _check_adapters(settings, catalog, reader, forward)
     capacity = resources.host_cache_bytes(settings, plan.device) // sharers
     store = AdapterStore(reader, resources.worker_pool("loader", 4), capacity)
     library = Library(catalog, store, resources.worker_pool("download", 4))
@@ -89,6 +92,20 @@ def make_scheduler(parts: Assembly) -> Scheduler:
         pace = Pace(in_layer / (3 * config.num_heads * config.head_dim))
     pages, ahead = PageTable(forward.num_pages), forward.side_stream is not None
     return Scheduler(pages, PAGE_TOKENS, parts.max_batch_tokens, admission, pace, ahead)
+
+
+def _check_adapters(
+    settings: Settings, catalog: Catalog, reader: AdapterReader, forward: Forward
+) -> None:
+    # What it reads is dropped, so the other ranks need not get their parts.
+    survey = Survey(catalog, replace(reader, adopt=itemgetter(0)), forward.num_pages)
+    if settings.check_adapters == "warn":
+        survey.warn()
+    elif settings.check_adapters == "strict":
+        with ExitStack() as on_failure:
+            on_failure.callback(forward.close)
+            survey.require_all()
+            on_failure.pop_all()
 
 
 def _load_tower(plan: RankPlan, checkpoint: Checkpoint) -> Tower:

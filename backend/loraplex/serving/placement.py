@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from loraplex.errors import InvalidArgumentError, shown
@@ -55,6 +55,11 @@ def read_placement(args: Mapping[str, str], num_gpus: int) -> Placement:
 
     groups = [group for group in config["instance_group"] if group["kind"] == f"KIND_{kind}"]
     count = sum(group["count"] for group in groups if kind != "GPU" or number in group["gpus"])
+    # One instance's check of the adapters speaks for the others.
+    is_later = any(name == f"{g['name']}_{i}" for g in groups for i in range(1, g["count"]))
+    is_later |= kind == "GPU" and number != groups[0]["gpus"][0]
+    check = "off" if is_later else settings.check_adapters or "warn"
+    settings = replace(settings, check_adapters=check)
     if kind == "MODEL":
         teams = _teams(device or "auto", settings.tensor_parallel, num_gpus)
         team = _ordinal(name, groups) % len(teams)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,10 @@ import torch
 
 from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.interface import Kernels
+from loraplex.ranks.gpus import present_gpu
 from loraplex.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _GIB = 2**30
 
@@ -22,23 +26,36 @@ def choose_devices(name: str, count: int) -> tuple[torch.device, ...]:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
+        # Also when the CPU is asked for, which is how Triton passes on that it found no GPU.
+        if (gpu := present_gpu()) and not torch.cuda.is_available():
+            log.warning("this machine has a GPU (%s) that cannot be used: %s", gpu, _why_no_gpu())
         return (torch.device("cpu"),) * count
     if not re.fullmatch(r"cuda(:\d+(,\d+)*)?", name, re.ASCII):
         raise InvalidArgumentError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
     numbers = [int(number) for number in re.findall(r"\d+", name)] or range(count)
     if len(numbers) != count:
         raise InvalidArgumentError(f"tensor_parallel is {count}, but the device is {name}")
-    if not (seen := torch.cuda.device_count()):
+    if not torch.cuda.is_available():
         raise InvalidArgumentError(
-            f"torch {torch.__version__} sees no GPU. Install a CUDA build of torch, "
-            "or use the CPU (--device cpu, or KIND_CPU in config.pbtxt)"
+            f"{_why_no_gpu()}. Or use the CPU (--device cpu, or KIND_CPU in config.pbtxt)"
         )
-    if max(numbers) >= seen:
+    if max(numbers) >= (seen := torch.cuda.device_count()):
         raise InvalidArgumentError(
             f"the instance needs cuda:{max(numbers)}, and the last GPU is cuda:{seen - 1}. "
             "Change --device, or lower --tensor-parallel"
         )
     return tuple(torch.device("cuda", number) for number in numbers)
+
+
+def _why_no_gpu() -> str:
+    fault = f"torch {torch.__version__} sees no GPU"
+    if not torch.backends.cuda.is_built():
+        return f"{fault}, since it was built without CUDA. Install a CUDA build of torch"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        fault += f" ({' '.join(str(error).split())[:300]})"
+    return f"{fault}. Check the driver with nvidia-smi, and LD_LIBRARY_PATH"
 
 
 def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:

@@ -8,6 +8,7 @@ WORKDIR /opt/loraplex
 COPY pyproject.toml constraints.txt README.md ./
 COPY backend backend
 COPY client client
+# Without the `server` extra, since the image has a newer Triton. The constraints keep NumPy at 1.
 RUN python3 -m venv venv && venv/bin/pip install --no-cache-dir --constraint constraints.txt .
 # Triton's Python backend takes its packages from the first python3 on PATH.
 ENV PATH=/opt/loraplex/venv/bin:$PATH

@@ -68,8 +68,8 @@ def test_the_client_installs_without_torch(server, tmp_path):
 @pytest.mark.install
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_install_serves(tiny, tmp_path, source):
-    package = build_wheel(tmp_path) if source == "wheel" else f"git+file://{ROOT}"
-    assert_serves(install(tmp_path, *CONSTRAINTS, package), tiny)
+    package = build_wheel(tmp_path).as_uri() if source == "wheel" else f"git+file://{ROOT}"
+    assert_serves(install(tmp_path, *CONSTRAINTS, f"loraplex[server] @ {package}"), tiny)
 
 
 @slow
@@ -87,6 +87,7 @@ def test_the_dockerfiles_commands(tmp_path):
             run("sh", "-c", rest, cwd=tmp_path)
         elif instruction == "CMD":
             command = json.loads(rest)
+    run(tmp_path / "venv/bin/pip", "install", *CONSTRAINTS, "nvidia-pytriton")
     env = ENV | {"PATH": f"{tmp_path}/venv/bin:{ENV['PATH']}"}
     command += [f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")]
     with Server(command, cwd=tmp_path, env=env) as server, server.client() as client:

@@ -11,6 +11,8 @@ from tests.support.engines import GREEDY
 from tests.support.judge import Judge
 from tests.support.server import LORAPLEX, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def stored(home):

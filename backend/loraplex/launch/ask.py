@@ -10,27 +10,39 @@ from typing import Any
 
 import loraplex_client
 from loraplex.errors import InvalidArgumentError
+from loraplex.launch.ignored import warn
 from loraplex.parsing import parse_object
 from loraplex.values import format_size
 from loraplex_client import Client
 from loraplex_client.gateway.command import KEY_VARIABLES
+from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL
 from loraplex_client.uploads import push_adapter, remove_adapter
+
+_GATEWAY = "http://127.0.0.1:9000"
 
 
 def generate(args: argparse.Namespace) -> None:
-    prompt: Any = sys.stdin.read() if args.prompt == "-" else args.prompt
+    prompt: Any = _read_input() if args.prompt == "-" else args.prompt
     sampling = parse_object(args.sampling, "--sampling")
     for key in ("max_tokens", "temperature", "seed"):
         if getattr(args, key) is not None:
             sampling[key] = getattr(args, key)
     if sampling.get("n") not in (None, 1):
         raise InvalidArgumentError("this command shows one sample, so n must be 1")
+    if clashes := sampling.keys() & {"self", "prompt", "adapter"}:
+        raise InvalidArgumentError(
+            f"{min(clashes)} is no sampling key. The prompt is an argument, and --adapter a flag"
+        )
+    for key in ("logprobs", "prompt_logprobs"):
+        if sampling.get(key) is not None:
+            warn(f"this command shows only text. For {key}, use the Python client")
     with Client(args.url, args.name) as client:
         # The server would pass over the chunks, and answer as if it had seen them.
         if args.image and not client.info()["takes_images"]:
             raise InvalidArgumentError(f"the model {args.name} takes no images")
         if args.system or (not args.raw and _has_template(client, args.adapter)):
-            system = [{"role": "system", "content": args.system}] if args.system else []
+            # An empty one still takes the place of the template's own.
+            system = [] if args.system is None else [{"role": "system", "content": args.system}]
             images = [{"type": "image", "image": path} for path in args.image]
             content = [*images, {"type": "text", "text": prompt}]
             prompt = [*system, {"role": "user", "content": content}]
@@ -40,6 +52,13 @@ def generate(args: argparse.Namespace) -> None:
             for piece in stream:
                 print(piece.text, end="", flush=True)
     print()
+
+
+def _read_input() -> str:
+    try:
+        return sys.stdin.read().removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise InvalidArgumentError(f"standard input is not {error.encoding}") from None
 
 
 def _has_template(client: Client, adapter: str | None) -> bool:
@@ -75,20 +94,44 @@ def add_upload_commands(parser: argparse.ArgumentParser) -> None:
     remove.add_argument("adapter", metavar="NAME")
     for sub, run in ((push, _push), (remove, _remove)):
         sub.set_defaults(run=run)
-        sub.add_argument("--url", default="http://127.0.0.1:9000", help="the gateway (%(default)s)")
+        # Under the same dest, this default would overwrite a --url before the subcommand.
+        sub.add_argument(
+            "--url",
+            dest="gateway",
+            default=_GATEWAY,
+            metavar="URL",
+            help="the gateway (%(default)s)",
+        )
         sub.add_argument("--admin-key", metavar="KEY", help="default: $LORAPLEX_ADMIN_KEY")
 
 
 def _push(args: argparse.Namespace) -> None:
     name = args.adapter or args.folder.resolve().name
-    verdict = push_adapter(args.url, _admin_key(args), name, args.folder)
+    verdict = push_adapter(_gateway(args), _admin_key(args), name, args.folder)
+    if args.json:
+        print(json.dumps(verdict, indent=2))
+        return
     warnings = [["warning:", warning] for warning in verdict["warnings"]]
     print_table([["pushed", f"{name} ({verdict['digest'][:12]})"], *warnings])
 
 
 def _remove(args: argparse.Namespace) -> None:
-    remove_adapter(args.url, _admin_key(args), args.adapter)
-    print_table([["removed", args.adapter]])
+    remove_adapter(_gateway(args), _admin_key(args), args.adapter)
+    if args.json:
+        print(json.dumps({"name": args.adapter, "deleted": True}, indent=2))
+    else:
+        print_table([["removed", args.adapter]])
+
+
+def _gateway(args: argparse.Namespace) -> str:
+    """Reads the flags of `adapters` that came before the subcommand."""
+    if args.name != DEFAULT_MODEL:
+        warn(f"--name does nothing here. With several models, call the adapter {args.name}/NAME")
+    if args.url == DEFAULT_URL or args.gateway != _GATEWAY:
+        return args.gateway
+    if not args.url.startswith(("http://", "https://")):
+        raise InvalidArgumentError(f"uploads go to the gateway, so --url is such as {_GATEWAY}")
+    return args.url
 
 
 def _admin_key(args: argparse.Namespace) -> str:

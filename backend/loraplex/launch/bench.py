@@ -16,6 +16,7 @@ from rich.progress import Progress
 
 from loraplex.errors import InvalidArgumentError, LoraplexError
 from loraplex.launch.ask import print_table
+from loraplex.launch.ignored import warn
 from loraplex_client import AsyncClient, Client
 from loraplex_client.load import (
     MIXES,
@@ -66,6 +67,7 @@ def number(text: str) -> float:
 
 def bench(args: argparse.Namespace) -> None:
     _check_outputs(args)
+    _warn_of_idle_flags(args)
     workload = Workload(**{option.name: getattr(args, option.name) for option in fields(Workload)})
     with Client(args.url, args.name) as client:
         info = client.info()
@@ -98,6 +100,14 @@ def _check_outputs(args: argparse.Namespace) -> None:
         raise InvalidArgumentError("--plot must end in .png, .svg or .pdf")
     if args.plot and importlib.util.find_spec("matplotlib") is None:
         raise LoraplexError("--plot needs matplotlib: run `pip install matplotlib`")
+
+
+def _warn_of_idle_flags(args: argparse.Namespace) -> None:
+    if args.zipf_exponent != Workload.zipf_exponent and args.mix != "zipf":
+        warn("--zipf-exponent does nothing without --mix zipf")
+    for name in ("json", "plot", "rate", "concurrency") if args.perf_analyzer_input else ():
+        if getattr(args, name) != getattr(Workload, name, None):
+            warn(f"--{name} does nothing, since --perf-analyzer-input only writes the requests")
 
 
 async def _run(args: argparse.Namespace, workload: Workload, plan: list[Planned]) -> list[Timing]:

@@ -11,13 +11,14 @@ from typing import Any
 
 import loraplex_client
 from loraplex.errors import InvalidArgumentError, LoraplexError
-from loraplex.launch import ask, bench, top
+from loraplex.launch import ask, bench, ignored, top
 from loraplex.launch.config_file import read_config_file
+from loraplex.launch.exposure import old_triton_warning
 from loraplex.launch.from_vllm import read_vllm_model
 from loraplex.launch.repository import OPTIONS, TritonModel, write_model
 from loraplex.launch.serve import serve
 from loraplex.launch.server_options import ServerOptions
-from loraplex.launch.triton_binary import triton_command
+from loraplex.launch.triton_binary import EMBEDDED_VERSION, triton_command
 from loraplex.settings import Settings
 from loraplex_client.gateway import command as gateway
 from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL
@@ -27,8 +28,7 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
         if argv[:1] == ["tritonserver"]:  # argparse would take Triton's flags for its own
-            command = triton_command(argv[1:])
-            os.execve(command.argv[0], command.argv, command.env)
+            _tritonserver(argv[1:])
         args = _parser().parse_args(argv)
         args.run(args)
     except (LoraplexError, loraplex_client.LoraplexError) as error:
@@ -80,6 +80,12 @@ def _parser() -> argparse.ArgumentParser:
         type=int,
         metavar="N",
         help=f"for open requests to finish after SIGTERM (default: {ServerOptions.drain_seconds})",
+    )
+    sub.add_argument(
+        "--strict",
+        action="store_true",
+        default=None,
+        help="read every adapter first, and exit if one is refused",
     )
     sub.add_argument("--verbose", action="store_true", help="show all of Triton's log")
 
@@ -142,12 +148,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+class _Setting(argparse.Action):
+    """Stores the value, and warns of two slips that would go unseen."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        if flag and value == "":
+            ignored.warn(f"{flag} is empty, so it has its default")
+        elif self.dest == "adapters" and args.adapters not in (None, value):
+            ignored.warn(
+                f"--adapters takes one folder, so {args.adapters} is not served. "
+                "Link to it from the other, or name its adapters with --adapter"
+            )
+        setattr(args, self.dest, value)
+
+
 def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     for setting in fields(Settings):
         flag = setting.name if setting.default is MISSING else f"--{setting.name.replace('_', '-')}"
         parser.add_argument(
             flag,
-            action="append" if setting.default == () else "store",
+            action="append" if setting.default == () else _Setting,
             nargs="?" if setting.default is MISSING else None,
             metavar=setting.metadata["metavar"],
             help=setting.metadata["help"],
@@ -189,6 +209,8 @@ def _read_models(args: argparse.Namespace) -> tuple[list[TritonModel], dict[str,
     flags = _model_flags(args)
     if (args.config is None) == (args.model is None) or (args.config and args.name):
         raise InvalidArgumentError("give either MODEL, perhaps with --name, or --config FILE")
+    if args.model and args.model.endswith(".toml") and Path(args.model).is_file():
+        raise InvalidArgumentError(f"MODEL is a folder or a hub id. Give --config {args.model}")
     if args.config is None:
         name = DEFAULT_MODEL if args.name is None else args.name
         return [TritonModel.from_options(name, flags, Path.cwd())], {}
@@ -204,6 +226,19 @@ def _serve(args: argparse.Namespace) -> None:
     serve(models, ServerOptions.from_options(options), verbose=args.verbose)
 
 
+def _tritonserver(arguments: list[str]) -> None:
+    command = triton_command(arguments)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("http", "grpc"):
+        parser.add_argument(f"--{name}-address", default="0.0.0.0")  # as in Triton
+    addresses = vars(parser.parse_known_args(arguments)[0]).values()
+    if command.is_embedded and arguments and "--help" not in arguments:
+        warnings = (old_triton_warning(EMBEDDED_VERSION, x.strip("[]")) for x in addresses)
+        if warning := next(filter(None, warnings), None):
+            ignored.warn(warning)
+    os.execve(command.argv[0], command.argv, command.env)
+
+
 def _check(args: argparse.Namespace) -> None:
     from loraplex.launch.check import check  # which brings torch
 
@@ -215,8 +250,9 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _init(args: argparse.Namespace) -> None:
+    server: dict[str, Any] = {}
     if args.from_vllm is None:
-        models, _ = _read_models(args)
+        models, server = _read_models(args)
     elif args.config:
         raise InvalidArgumentError("give either --from-vllm or --config")
     else:
@@ -224,5 +260,7 @@ def _init(args: argparse.Namespace) -> None:
         model = TritonModel.from_options(args.name or name, options, Path.cwd())
         models = [replace(model, dialect="vllm")]
         print(*(f"Not carried over: {line}\n" for line in left_out), sep="", end="")
+    for warning in dict.fromkeys(ignored.by_init(models, server)):
+        ignored.warn(warning)
     configs = ", ".join(str(write_model(args.output, model)) for model in models)
     print(f"Wrote {configs}. Serve it with: loraplex tritonserver --model-repository {args.output}")

@@ -1,15 +1,22 @@
 """Reads the TOML file that describes a server with several models."""
 
+import difflib
+import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from loraplex.errors import InvalidArgumentError, shown
-from loraplex.launch.repository import TritonModel
+from loraplex.launch.repository import OPTIONS, TritonModel
+from loraplex.launch.server_options import ServerOptions
+from loraplex.settings import Settings
 
 _TABLES = ("server", "defaults", "models")
+_EXAMPLES = {"server": "[server]", "defaults": "[defaults]", "aliases": '{ NAME = "TARGET" }'}
+_SERVER_KEYS = {option.name for option in fields(ServerOptions)}
+_MODEL_KEYS = {*(setting.name for setting in fields(Settings)), *OPTIONS, "aliases"}
 
 
 def read_config_file(
@@ -20,33 +27,77 @@ def read_config_file(
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         for key in document:
             if key not in _TABLES:
-                raise InvalidArgumentError(
-                    f"{shown(key)} belongs under [server], [defaults] or [models.NAME]"
-                )
+                raise InvalidArgumentError(_stray(key, document[key]))
         server, defaults, tables = (_table(document, name) for name in _TABLES)
         if not tables:
             raise InvalidArgumentError("it has no [models.NAME] table")
-        options = {name: _options(defaults) | _options(_table(tables, name)) for name in tables}
+        _check_model_table("defaults", defaults)
+        for name in tables:
+            _check_model_table(f"models.{name}", _table(tables, name))
+        options = {name: _options(defaults) | _options(tables[name]) for name in tables}
         models = [_model(name, own | dict(flags), path) for name, own in options.items()]
         shared = [
             model if "share" in options[model.name] | dict(flags) else _shared(model, models)
             for model in models
         ]
         server = _options(server)
-        if isinstance(server.get("keys"), str):
-            server["keys"] = str(path.absolute().parent / Path(server["keys"]).expanduser())
+        if misplaced := server.keys() & _MODEL_KEYS:
+            raise InvalidArgumentError(f"[server]: {_stray(min(misplaced), None)}")
+        if isinstance(keys := server.get("keys"), str):
+            server["keys"] = str(path.absolute().parent / os.path.expanduser(keys))  # noqa: PTH111
         return shared, server
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise InvalidArgumentError(f"{path} is not UTF-8, which TOML must be") from None
+        raise InvalidArgumentError(f"{path} is not UTF-8. Save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, InvalidArgumentError) as error:
         raise InvalidArgumentError(f"{path}: {error}") from None
 
 
+def _stray(key: str, value: Any) -> str:
+    """Where a key that is out of place should go."""
+    if isinstance(value, dict) and key != "aliases":
+        near = difflib.get_close_matches(key.lower()[:40], _TABLES, 1)
+        hint = f". Did you mean {near[0]!r}?" if near else ""
+        return f"{shown(key)} is none of the tables [server], [defaults] and [models.NAME]{hint}"
+    name = key.replace("-", "_")
+    if name in _SERVER_KEYS:
+        return f"{shown(key)} belongs under [server]"
+    anywhere = "" if name in _MODEL_KEYS else "[server], "
+    return f"{shown(key)} belongs under {anywhere}[defaults] or [models.NAME]"
+
+
+def _check_model_table(title: str, table: Mapping[str, Any]) -> None:
+    """Before the defaults are merged in, so that a message names the table at fault."""
+    for key, value in _options(table).items():
+        if key in _SERVER_KEYS:
+            raise InvalidArgumentError(f"[{title}]: {_stray(key, None)}")
+        if key == "aliases" and isinstance(value, dict):
+            for alias, target in value.items():
+                if isinstance(target, dict) or not alias or "=" in alias:
+                    raise InvalidArgumentError(
+                        f"[{title}]: the alias {shown(alias)} needs a name without '=', and a "
+                        'string. A name with a dot needs quotes: "v1.0" = "run/a"'
+                    )
+        elif key == "adapter" and isinstance(value, dict):
+            raise InvalidArgumentError(f"[{title}]: a table of names and targets is `aliases`")
+        elif isinstance(value, dict) and key not in _MODEL_KEYS:
+            raise InvalidArgumentError(
+                f"[{title}]: {shown(key)} is a table. "
+                'A name with a dot needs quotes: [models."qwen2.5"]'
+            )
+    if title == "defaults":
+        try:
+            own = {k: v for k, v in _options(table).items() if k not in (*OPTIONS, "aliases")}
+            Settings.from_parameters(own | {"model": "."}, also=(*OPTIONS, "aliases"))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"[defaults]: {error}") from None
+
+
 def _table(parent: Mapping[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(table := parent.get(name, {}), dict):
-        raise InvalidArgumentError(f"{shown(name)} must be a table, as in [models.NAME]")
+        example = _EXAMPLES.get(name, "[models.NAME]")
+        raise InvalidArgumentError(f"{shown(name)} must be a table, as in {example}")
     return table
 
 
@@ -62,11 +113,6 @@ def _model(name: str, options: dict[str, Any], path: Path) -> TritonModel:
     try:
         aliases = _table(options, "aliases")
         options.pop("aliases", None)
-        for key, value in (options | aliases).items():
-            if isinstance(value, dict):
-                raise InvalidArgumentError(
-                    f'{shown(key)} is a table. A name with a dot needs quotes: [models."qwen2.5"]'
-                )
         model = TritonModel.from_options(name, options, path.absolute().parent)
         if not all(isinstance(target, str) for target in aliases.values()):
             raise InvalidArgumentError("each of the aliases must be a string")

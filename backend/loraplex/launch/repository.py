@@ -66,7 +66,8 @@ class TritonModel:
         rest = {key: value for key, value in options.items() if key not in OPTIONS}
         settings = Settings.from_parameters(rest, also=OPTIONS).anchored(home)
         if settings.adapters and not Path(settings.adapters).is_dir():
-            raise InvalidArgumentError(f"the adapter folder {settings.adapters} does not exist")
+            fault = "is a file" if Path(settings.adapters).exists() else "does not exist"
+            raise InvalidArgumentError(f"the adapter folder {settings.adapters} {fault}")
         return cls(settings, name, **own)
 
     @property

@@ -1,6 +1,5 @@
 """`loraplex serve`: fetch the models, write their repository, and hand over to the supervisor."""
 
-import shlex
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,14 +10,15 @@ from rich.console import Console
 from rich.markup import escape
 
 from loraplex.errors import InvalidArgumentError, LoraplexError, shortage_remedy
+from loraplex.launch import ignored, ready
 from loraplex.launch.repository import TritonModel, write_model
 from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.supervisor import Supervisor, catch_signals
+from loraplex.launch.triton_binary import triton_command
 from loraplex.models.download import locate_model
 from loraplex.values import parse_size
 from loraplex_client.gateway.access import Keys
 from loraplex_client.gateway.command import GatewayOptions, listen
-from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL
 
 
 def serve(models: Sequence[TritonModel], server: ServerOptions, *, verbose: bool) -> None:
@@ -27,34 +27,45 @@ def serve(models: Sequence[TritonModel], server: ServerOptions, *, verbose: bool
         Console(stderr=True, highlight=False, soft_wrap=True),
         _gateway(models, server),
     )
-    _check_ports(server)
+    models = [_as_served(model, server) for model in models]
     Keys(gateway)  # so that a bad one is named before the long wait
     for model in models:
         if not model.load and not server.model_control:
             raise InvalidArgumentError(
                 f"model {model.name} has load = false, so it needs --model-control to be loaded"
             )
-    for warning in server.warnings():
-        console.print(f"warning: {warning}", markup=False)
+    triton_command([])  # so that a missing Triton is named before any download
+    _check_ports(server)
+    for warning in (*server.warnings(), *ignored.by_serve(models, server)):
+        ignored.warn(warning)
     catch_signals()
     try:
         with tempfile.TemporaryDirectory(prefix="loraplex-") as home:
             for model in models:
                 console.print(f"Finding {escape(model.settings.model)}")
                 locate_model(model.settings.model)
-                if model.device == "auto" and version("torch").endswith("+cpu"):
-                    # Triton would choose a GPU that torch cannot use.
-                    model = replace(model, device="cpu")
                 write_model(Path(home, "models"), model)
             supervisor = Supervisor(Path(home), models, server, gateway, console, verbose=verbose)
-            names = [model.name for model in models if model.load]
-            supervisor.run(lambda: _announce(names, server, console))
+            supervisor.run(lambda: _announce(models, server, console))
     except KeyboardInterrupt:
         console.print("Stopped")
     except OSError as error:
         if remedy := shortage_remedy(error):
             raise LoraplexError(remedy) from None
         raise
+
+
+def _as_served(model: TritonModel, server: ServerOptions) -> TritonModel:
+    if server.strict:
+        if (check := model.settings.check_adapters) not in (None, "strict"):
+            raise InvalidArgumentError(
+                f"--strict is set, and model {model.name} has check_adapters {check}: drop one"
+            )
+        model = replace(model, settings=replace(model.settings, check_adapters="strict"))
+    if model.device == "auto" and version("torch").endswith("+cpu"):
+        # Triton would choose a GPU that torch cannot use.
+        model = replace(model, device="cpu")
+    return model
 
 
 def _gateway(models: Sequence[TritonModel], server: ServerOptions) -> GatewayOptions:
@@ -81,12 +92,10 @@ def _check_ports(server: ServerOptions) -> None:
         listen(host, port, flag).close()
 
 
-def _announce(names: Sequence[str], server: ServerOptions, console: Console) -> None:
+def _announce(models: Sequence[TritonModel], server: ServerOptions, console: Console) -> None:
+    triton_version, running = ready.ask_server(models, server)
+    for warning in ready.warnings(triton_version, running, server):
+        ignored.warn(warning)
     if server.openai_port:
         console.print(f"OpenAI clients: {server.url('openai')}/v1", markup=False)
-    words = ["loraplex", *(["generate", "Once upon a time"] if names else ["models"])]
-    if (url := server.url("grpc")) != DEFAULT_URL:
-        words += ["--url", url]
-    if names and names[0] != DEFAULT_MODEL:
-        words += ["--name", names[0]]
-    print(f"Ready. Try: {shlex.join(words)}", flush=True)
+    print(ready.ready_line(running, server), flush=True)

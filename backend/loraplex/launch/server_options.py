@@ -28,17 +28,21 @@ class ServerOptions:
     allowed_origins: str = ""
     max_upload: str = "2GiB"
     drain_seconds: int = 25
+    strict: bool = False
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "ServerOptions":
         kinds = {o.name: str if o.default is None else type(o.default) for o in fields(cls)}
+        options = {name: _as_flag(name, value) for name, value in options.items()}
         for name, value in options.items():
             if name not in kinds:
                 raise InvalidArgumentError(
                     f"[server] has no key {shown(name)}. Its keys are {', '.join(kinds)}"
                 )
             if type(value) is not kinds[name]:
-                wanted = {str: "a string", int: "a number", bool: "true or false"}[kinds[name]]
+                wanted = {str: "a string", int: "a whole number", bool: "true or false"}[
+                    kinds[name]
+                ]
                 given = "" if name in KEY_VARIABLES else f", not {shown(value)}"
                 raise InvalidArgumentError(f"{name} must be {wanted}{given}")
         keys: Any = {name: os.environ.get(variable) for name, variable in KEY_VARIABLES.items()}
@@ -49,6 +53,11 @@ class ServerOptions:
             parse_size(self.max_upload)
         except ValueError as wanted:
             raise InvalidArgumentError(f"max_upload must be {wanted}") from None
+        if not self.host.strip():
+            raise InvalidArgumentError("host is empty. For every address, give 0.0.0.0")
+        # Triton would take any free port, and `serve` or the gateway would wait on the wrong one.
+        if not self.http_port or (self.openai_port and not self.grpc_port):
+            raise InvalidArgumentError("--http-port and --grpc-port must be from 1 to 65535, not 0")
         if self.drain_seconds < 0:
             raise InvalidArgumentError("drain_seconds must be 0 or more")
         if self.has_key and not self.openai_port:
@@ -89,3 +98,11 @@ class ServerOptions:
         if self.openai_port and not is_guarded and not is_loopback(bracketed(self.host)):
             found.append(f"the gateway on {self.host} has no key. Set --api-key or --keys")
         return found
+
+
+def _as_flag(name: str, value: Any) -> Any:
+    """TOML has numbers and lists, where a flag has only text."""
+    if name == "max_upload" and type(value) is int:
+        return str(value)
+    is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return ",".join(value) if name == "allowed_origins" and is_list else value

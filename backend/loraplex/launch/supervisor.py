@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
@@ -14,7 +15,7 @@ from rich.markup import escape
 from loraplex.board import Order
 from loraplex.errors import LoraplexError
 from loraplex.launch.gateway_process import GatewayProcess
-from loraplex.launch.repository import TritonModel
+from loraplex.launch.repository import TritonModel, write_model
 from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.triton_process import TritonProcess
 from loraplex_client.gateway.command import GatewayOptions, bracketed
@@ -68,7 +69,7 @@ class Supervisor:
     ) -> None:
         self._home, self._server, self._gateway_options = home, server, gateway
         self._names = [model.name for model in models if model.load]
-        self._labelled = len(models) > 1
+        self._models = models
         self._console, self._verbose = console, verbose
         self._status, self._stages = console.status("starting Triton"), set[str]()
         self._triton: TritonProcess | None = None
@@ -109,7 +110,8 @@ class Supervisor:
     def _start_triton(self, quiet_seconds: float = math.inf) -> str | None:
         """Returns once it is ready, or with why it never will be."""
         arguments = _arguments(self._home / "models", self._names, self._server)
-        self._triton = TritonProcess(arguments, self._home, self._show, labelled=self._labelled)
+        labelled = len(self._models) > 1
+        self._triton = TritonProcess(arguments, self._home, self._show, labelled=labelled)
         self._heard = time.monotonic()
         with httpx.Client(trust_env=False, timeout=2) as http:
             for route in ("health", *(f"models/{name}" for name in self._names)):
@@ -118,7 +120,7 @@ class Supervisor:
                         return failure
                     if time.monotonic() - self._heard > quiet_seconds:
                         return "Triton hung while it loaded"
-        self._triton.watch(self._server.url("http"))
+        self._triton.watch(self._server.url("http"), may_unload=self._server.model_control)
         self._triton_patience.note_start()
         return None
 
@@ -139,9 +141,17 @@ class Supervisor:
             self._triton.fail_open_requests()
             self._triton.stop()
             self._triton = None
+            self._relax_adapter_checks()
             self._back_off(self._triton_patience, failure)
             failure = self._start_triton(_RELOAD_QUIET_SECONDS)
         self._console.print("Ready again")
+
+    def _relax_adapter_checks(self) -> None:
+        """A bad adapter that was added since the start must not keep the others down."""
+        for model in self._models:
+            if model.name in self._names and model.settings.check_adapters == "strict":
+                settings = replace(model.settings, check_adapters="warn")
+                write_model(self._home / "models", replace(model, settings=settings))
 
     def _back_off(self, patience: _Patience, failure: str) -> None:
         seconds = patience.wait_after(failure)
@@ -171,7 +181,8 @@ class Supervisor:
         if level == "INFO" and console.is_terminal:
             self._status.update(escape(text))
         if self._verbose or level not in ("DEBUG", "INFO"):
-            console.print(text, markup=False)
+            is_headline = level == "WARNING" and not text.startswith(" ")
+            console.print(f"warning: {text}" if is_headline else text, markup=False)
         elif level == "INFO" and not console.is_terminal and stage not in self._stages:
             self._stages.add(stage)
             console.print(stage, markup=False)

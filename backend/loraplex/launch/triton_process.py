@@ -11,28 +11,33 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import httpx
 import psutil
 
-from loraplex.board import Board, Order
+from loraplex.board import Board, Card, Order
 from loraplex.launch.children import dying_with_parent, start_janitor
 from loraplex.launch.probe import HANG_SECONDS, Probe
 from loraplex.launch.triton_binary import triton_command
+from loraplex.ranks.gpus import present_gpu
 from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
 
 _SHM = Path("/dev/shm")
 _GRACE_SECONDS = 3
 # Time for the log to show that a process was unloaded, and for a failed engine's errors to go out.
 _VERDICT_SECONDS = 0.5
+_INDEX_SECONDS = 0.5
 _ENGINE_LINE = re.compile(re.escape(LOG_PREFIX) + r"(\w+) (.*?)\[(\d+)\] (.*)")
 _TRITON_LINE = re.compile(r"([IWE])\d{4} [\d:.]+ \d+ [\w.]+:\d+\] (.*)")
-_MODEL_LINE = re.compile(r"\"(?:successfully (loaded) '(.+)'|(unloading): (.+):\d+)\"")
-# Triton says these on every machine without a GPU, and the last for each gRPC error status.
-_HARMLESS = re.compile(
-    r"pinned (system )?memory|CUDA (driver|memory pool)|CudaDriverHelper|DCGM|GPU metrics"
-    r"|no CUDA-capable|HandleCancellation called",
+# From core's model_lifecycle.cc. TRITON_SERVER_ESCAPE_LOG_MESSAGES=0 drops the outer quotes.
+_LOADED_LINE = re.compile(r"\"?successfully loaded '(.+)'\"?")
+# The last is logged for each gRPC error status.
+_HARMLESS = re.compile(r"DCGM|GPU metrics|HandleCancellation called")
+# Triton says these on every machine without a GPU. On one with a GPU they say what is wrong.
+_NO_GPU = re.compile(
+    r"pinned (system )?memory|CUDA (driver|memory pool)|CudaDriverHelper|no CUDA-capable",
     re.IGNORECASE,
 )
 
@@ -93,10 +98,12 @@ class TritonProcess:
     def num_open(self) -> int:
         return sum(card.num_open for card in self._board.cards())
 
-    def watch(self, url: str) -> None:
+    def watch(self, url: str, *, may_unload: bool) -> None:
         """Call it once the server is ready."""
         self.has_started = True
         self._probe = Probe(self._process, f"{url}/v2/health/live", HANG_SECONDS)
+        if may_unload:
+            threading.Thread(target=self._follow_unloads, args=(url,), daemon=True).start()
 
     def order(self, order: Order) -> None:
         for card in self._board.cards():
@@ -146,16 +153,25 @@ class TritonProcess:
     def _label(self, model: str) -> str:
         return f"model {model}: " if self._labelled else ""
 
-    def _retire(self, model: str, *, keep_newest: bool) -> None:
-        """Triton does end the instances that it has let go of, unless it has leaked a request."""
+    def _follow_unloads(self, url: str) -> None:
+        """Triton logs an unload only once it is over, which after a leaked request is never."""
+        board = Board(self._scratch)
+        with httpx.Client(trust_env=False) as http:
+            while self._process.returncode is None:
+                cards = board.cards()  # first, so that a load after the answer keeps its instances
+                with contextlib.suppress(httpx.HTTPError):
+                    index = http.post(f"{url}/v2/repository/index").raise_for_status().json()
+                    going = {entry["name"] for entry in index if entry.get("state") == "UNLOADING"}
+                    _retire(card for card in cards if card.model in going)
+                time.sleep(_INDEX_SECONDS)
+
+    def _retire_replaced(self, model: str) -> None:
         cards = [card for card in Board(self._scratch).cards() if card.model == model]
-        for card in cards:
-            if not card.order and not (keep_newest and card.generation == cards[-1].generation):
-                card.order = Order.RETIRE
+        _retire(card for card in cards if card.generation != cards[-1].generation)
 
     def _read_log(self) -> None:
         assert self._process.stdout is not None
-        level = "DEBUG"
+        level, has_gpu = "DEBUG", present_gpu() is not None
         for raw in self._process.stdout:
             line = raw.decode(errors="replace").rstrip()
             # A traceback's lines belong to the error before them.
@@ -163,10 +179,12 @@ class TritonProcess:
             level, text = "ERROR" if traced else "DEBUG", line
             if match := _ENGINE_LINE.match(line):
                 level, text = self._note(match[1], match[2], int(match[3]), match[4])
-            elif (match := _TRITON_LINE.match(line)) and not _HARMLESS.search(line):
-                level = {"I": "DEBUG", "W": "WARNING", "E": "ERROR"}[match[1]]
-                if event := _MODEL_LINE.fullmatch(match[2]):
-                    self._retire(event[2] or event[4], keep_newest=bool(event[1]))
+            elif match := _TRITON_LINE.match(line):
+                is_noise = _HARMLESS.search(line) or (not has_gpu and _NO_GPU.search(line))
+                levels = {"I": "DEBUG", "W": "WARNING", "E": "ERROR"}
+                level = "DEBUG" if is_noise else levels[match[1]]
+                if loaded := _LOADED_LINE.fullmatch(match[2]):
+                    self._retire_replaced(loaded[1])
             if level == "CRITICAL":
                 self._fatal = self._fatal or text
                 continue
@@ -186,6 +204,13 @@ class TritonProcess:
         elif message in (LOADED, UNLOADING):
             level = "NOTICE" if self.has_started else "DEBUG"
         return level, self._label(model) + message
+
+
+def _retire(cards: Iterable[Card]) -> None:
+    """Triton does end the instances that it has let go of, unless it has leaked a request."""
+    for card in cards:
+        if not card.order:
+            card.order = Order.RETIRE
 
 
 def _is_alive(process: psutil.Process) -> bool:

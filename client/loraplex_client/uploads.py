@@ -25,6 +25,7 @@ _FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
     *("preprocessor_config.json", "processor_config.json"),
+    "config_sentence_transformers.json",  # by which the engine knows, and refuses, an embedder
 )
 
 

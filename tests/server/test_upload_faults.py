@@ -10,9 +10,11 @@ import tarfile
 
 import pytest
 
+from loraplex.adapters.files import EMBEDDER_FILE
 from loraplex_client.gateway import uploads, wire
 from loraplex_client.gateway.app import Gateway
 from loraplex_client.gateway.command import GatewayOptions
+from loraplex_client.uploads import is_uploadable
 
 # Replaces team/a as on NFS, and dies just before the rename with that number.
 KILLED_PUSH = """
@@ -89,6 +91,10 @@ def test_the_next_start_cleans_up_after_a_kill_and_loses_no_adapter(root, rename
             assert contents(root) == holding(version)
 
     asyncio.run(start())
+
+
+def test_a_push_keeps_the_file_that_marks_an_embedder():
+    assert is_uploadable(EMBEDDER_FILE)
 
 
 def test_a_start_spares_another_gateways_upload(root):

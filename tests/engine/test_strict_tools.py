@@ -8,6 +8,7 @@ import pytest
 import transformers
 
 from loraplex import InvalidArgumentError, Request
+from loraplex.engine.chat import with_strict_tools
 from loraplex.models.sampling_params import SamplingParams, parse_sampling
 from loraplex.models.tokenizer import Tokenizer
 from loraplex_client.gateway import fields
@@ -134,6 +135,12 @@ def test_whatever_the_gateway_reads_as_a_strict_call_fits(guided):
             jsonschema.validate(json.loads(arguments), UNITS)
             found += 1
     assert found > 30
+
+
+def test_tritons_own_clients_get_the_guide_that_the_gateway_sends():
+    assert with_strict_tools(Request(messages=CHAT, tools=TOOLS)) == sampling()
+    for given in ({"tools": TOOLS[2:]}, {"tools": TOOLS, "sampling": {"regex": "a"}}, {"tools": 5}):
+        assert with_strict_tools(Request(messages=CHAT, **given)) == given.get("sampling", {})
 
 
 def test_an_answer_with_no_call_is_the_free_answer(engine):

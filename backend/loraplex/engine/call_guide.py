@@ -101,9 +101,10 @@ class CallGuide:
                 self._tail = (self._tail + bytes([byte]))[-self._longest :]
                 if is_free and self._tail.endswith(self._endings):
                     is_free = not self._begin(data[at + 1 :])
-        if self._matcher is not None and self._matcher.is_accepting():
-            self._matcher = None
-        self.allowed = self._matcher and allowed_tokens(self._matcher, self._vocab_size, LABEL)
+        if self._matcher is None or self._matcher.is_accepting():
+            self._matcher = self.allowed = None
+        else:
+            self.allowed = allowed_tokens(self._matcher, self._vocab_size, LABEL)
 
     def _begin(self, rest: bytes) -> bool:
         """Whether a call has begun, given what the same token has after its head."""

@@ -58,6 +58,17 @@ def chat_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], boo
     return chunks, not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
 
 
+def with_strict_tools(request: Request) -> dict[str, Any]:
+    """Its sampling keys, with a guide for strict tools' calls unless it has a grammar already."""
+    sampling, tools = dict(request.sampling), request.tools or ()
+    has_grammar = any(sampling.get(key) is not None for key in ("json_schema", "regex", "choice"))
+    if not has_grammar and _is_list_of_objects(tools):
+        functions = (tool.get("function", tool) for tool in tools)
+        if any(isinstance(x, Mapping) and x.get("strict") is True for x in functions):
+            sampling["json_schema"] = {"x-tool-calls": list(tools)}
+    return sampling
+
+
 def refuse_placeholder(tokenizer: Tokenizer, text: str, label: str) -> str:
     if tokenizer.processor is not None and tokenizer.processor.placeholder in text:
         raise InvalidArgumentError(

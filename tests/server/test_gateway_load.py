@@ -48,11 +48,11 @@ class Triton:
             yield self._generate(inputs, json.loads(inputs["sampling_parameters"]))
 
     def _generate(self, inputs, sampling):
-        self.timeouts.append(sampling["timeout_s"])
-        n, length = sampling["n"] or 1, sampling["max_tokens"]
+        self.timeouts.append(sampling.get("timeout_s"))
+        n, length = sampling.get("n", 1), sampling["max_tokens"]
         tensors = {"text_output": [inputs["text_input"]] * n, "finish_reason": ["length"] * n}
         tensors |= {"num_output_tokens": [length] * n, "token_ids": [1] * n * length, "index": [0]}
-        if sampling["logprobs"] is not None:
+        if "logprobs" in sampling:
             tensors["logprobs"] = [json.dumps([{1: SCORE}] * length)] * n
             tensors["token_logprobs"] = [-1.0] * n * length
         digest = {"adapter_digest": [inputs["adapter_id"]]}

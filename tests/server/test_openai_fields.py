@@ -8,6 +8,7 @@ import typing_extensions
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as Chat
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as Completion
 
+from loraplex.models.sampling_params import READERS
 from loraplex_client.gateway import fields
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
@@ -181,6 +182,15 @@ def test_an_unknown_field_is_named_at_every_depth(path):
     with pytest.raises(fields.FieldError, match="not a field") as caught:
         fields.read_chat(fields.Body(with_field(CHAT | dict(*more), f"{path}.x".strip("."), 1)))
     assert caught.value.field.replace("[0]", "") == f"{path}.x".strip(".")
+
+
+def test_a_caller_may_send_every_sampling_key_of_the_engine():
+    """Except those that OpenAI's API has its own way to ask for."""
+    given = {key: [index] for index, key in enumerate(READERS)}
+    for key in ("max_tokens", "fill_context", "n", "logprobs", "prompt_logprobs"):
+        del given[key]
+    options = fields.read_completion(fields.Body({"prompt": "a"} | given)).options
+    assert {key: options[key] for key in given} == given
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,15 @@ _SAMPLING = {
     *("presence_penalty", "frequency_penalty"),
     *("top_k", "min_p", "min_tokens", "repetition_penalty", "stop_token_ids", "ignore_eos"),
     *("timeout_s", "cache_salt", "json_schema", "regex", "choice"),
-    "skip_special_tokens",
+    *("skip_special_tokens", "use_generation_config"),
+    # transformers' keys, by which a request overrides generation_config.json.
+    *("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty"),
+    *("exponential_decay_length_penalty", "forced_bos_token_id", "forced_eos_token_id"),
+    *("top_h", "typical_p", "epsilon_cutoff", "eta_cutoff", "max_time"),
+    *("num_beams", "guidance_scale", "assistant_ensemble_weight", "penalty_alpha", "dola_layers"),
+    *("constraints", "force_words_ids", "token_healing", "watermarking_config", "is_assistant"),
+    "cache_implementation",
 }
 # vLLM's spellings.
 _GUIDES = {"json": "json_schema", "regex": "regex", "choice": "choice"}

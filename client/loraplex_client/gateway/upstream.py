@@ -154,7 +154,8 @@ class Upstream:
             "cache_salt": target.caller.salt(options.get("cache_salt")),
             "adapter_patterns": target.patterns,
         }
-        request = inputs.generation_inputs(prompt, target.adapter, stream, **options | own)
+        given = {key: value for key, value in (options | own).items() if value is not None}
+        request = inputs.generation_inputs(prompt, target.adapter, stream, **given)
         return self._transport.call(request, target.model)
 
     async def close(self) -> None:

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +29,7 @@ def served(tiny, hub, tmp_path_factory):
     live = tiny.copy(home)
     env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(home)}
     flags = ["--allow-hub", "good/*", "--adapter", "mine=private/wide", "--instances", "2"]
+    flags += ["--adapter", "stable=run1/checkpoint-2"]
     with Server.serve(live, *flags, "--pin", "q-v", env=env) as server, server.client() as client:
         assert not hub.asked
         yield live, client
@@ -53,6 +55,15 @@ def test_only_allowed_and_named_hub_adapters_are_fetched(tiny, hub, served):
         client.generate([5], "good/absent")
     with pytest.raises(UnavailableError, match="could not download adapter 'good/broken'"):
         client.generate([5], "good/broken")
+
+
+def test_an_alias_is_served_once_its_folder_appears(tiny, served):
+    live, client = served
+    with pytest.raises(NotFoundError, match="may be a folder or a hub id") as caught:
+        client.generate([5], "stable")
+    assert str(Path.cwd() / "run1/checkpoint-2") in str(caught.value)
+    shutil.copytree(tiny.adapters / "full", live.adapters / "run1/checkpoint-2")
+    assert_is(client, tiny, "stable", "full")
 
 
 def test_the_hub_is_off_by_default(client):

@@ -12,7 +12,7 @@ from loraplex.adapters import kinds, options
 from loraplex.adapters.config import parse_config
 from loraplex.launch.cli import main
 from tests.support.engines import greedy, make_engine
-from tests.support.folders import edit_config
+from tests.support.folders import edit_config, edit_weights
 from tests.support.tiny import VOCAB, save_adapter
 from tests.support.variants import INVOCATION, PROMPT, TIED, check_as_they_load
 
@@ -117,6 +117,7 @@ def test_a_class_that_generates_stands_in_for_the_task(name):
         ({"target_modules": ".*q_proj", "layers_to_transform": 0}, "layers_to_transform"),
         ({"init_lora_weights": "zora"}, "'zora', which is unknown"),
         ({"peft_type": "PREFIX_TUNING"}, "Run it with PEFT"),
+        ({"peft_type": "LORA."}, "peft_type must be a name such as LORA"),
         ({"r": 2}, "Its r or rank_pattern is not that of its weights"),
     ],
     ids=str,
@@ -145,6 +146,17 @@ def test_tied_and_training_only_options_equal_peft(engine, tiny, tmp_path, confi
     if vocab:
         tiny.judge.vocab_sizes[tmp_path.name] = vocab
     check_as_they_load(engine, tiny, [tmp_path.name], 3)
+
+
+def test_tied_loras_that_drifted_apart_are_served_as_trained(engine, tiny):
+    drifted = save_adapter(tiny.adapters / "drifted", tiny.model, SHARED)
+    edit_weights(drifted, lambda t: t["base_model.model.lm_head.lora_A.weight"].mul_(-1))
+    apart = shutil.copytree(drifted, tiny.adapters / "apart")
+    edit_config(
+        apart, ensure_weight_tying=False, target_modules=[*SHARED["target_modules"], "lm_head"]
+    )
+    tiny.judge.check("apart", PROMPT, engine.generate([greedy(PROMPT, "drifted", 2)])[0][0])
+    assert "served as it was trained" in engine.inspector.adapters("drifted")[0]["warnings"][0]
 
 
 def test_a_grown_tied_gpt2_equals_peft(zoo, tmp_path):

@@ -25,7 +25,7 @@ _IF_IT_GENERATES = 'If it was trained to generate, set task_type to "CAUSAL_LM" 
 
 
 def check_method(options: Options) -> None:
-    kind = options.text("peft_type")
+    kind = options.take("peft_type", _is_method, "a name such as LORA")
     if kind is None:
         raise InvalidArgumentError(
             "adapter_config.json has no peft_type, so it is not an adapter's config. "
@@ -34,6 +34,10 @@ def check_method(options: Options) -> None:
     if kind.upper() != "LORA":
         remedy = "Run it with PEFT" if _UNMERGEABLE.search(kind) else MERGE
         raise InvalidArgumentError(f"its peft_type is {shown(kind)}, not 'LORA'. {remedy}")
+
+
+def _is_method(value: object) -> bool:
+    return isinstance(value, str) and value.isascii() and value.isidentifier()
 
 
 def read_task(options: Options) -> str | None:

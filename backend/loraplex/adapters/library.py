@@ -174,4 +174,6 @@ class Library:
             fault = fault or str(error)
         if fault:
             entry["error"] = fault
+        elif adapter and "digest" in entry:
+            warnings = adapter.warnings  # with those that only its weights show
         return entry | ({"warnings": list(warnings)} if warnings else {})

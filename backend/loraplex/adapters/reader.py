@@ -195,7 +195,7 @@ class AdapterReader:
             is_dormant=config.is_dormant,
             replaces=next(iter(layers.replaced), None),
             targets=targets,
-            warnings=warnings,
+            warnings=warnings + vocabulary.warnings,
             num_bytes=size + (tower.num_bytes if tower else 0),
             tokenizer_bytes=own_tokenizer * _TOKENIZER_GROWTH * sum(map(len, texts.values())),
         )

@@ -34,6 +34,7 @@ class VocabularyChanges:
     ) -> None:
         self._saved, self._config, self._model = saved, config, model
         self._base, self._layers = base, layers
+        self.warnings: tuple[str, ...] = ()
         tables, rows = self._take_tables(), self._take_rows()
         sizes = [len(table) for table in tables.values()] or [model.vocab_size]
         trained = [int(ids[-1]) + 1 for ids, _ in rows.values()]
@@ -148,6 +149,12 @@ class VocabularyChanges:
         lora = layers.take_lora(head, hidden, self.size, len(shared.a) if shared else None)
         if lora is None and shared is not None:
             lora = LoraWeights(shared.b.T, shared.a.T, config.rank_and_scale(head.name)[1])
+        elif lora and shared and not equal_values(lora.a, shared.b.T):
+            # On a half-precision base, PEFT's cast of the adapter to fp32 breaks the tie.
+            self.warnings = (
+                "its embedding's and head's LoRAs differ in spite of ensure_weight_tying. Each is "
+                "served as it was trained, whereas PEFT on an fp32 base gives both the head's",
+            )
         if lora is not None:
             self._refuse_if_normed(head)
             layers.features |= Feature.HEAD

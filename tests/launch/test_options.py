@@ -41,6 +41,8 @@ def _in_scratch(tmp_path, monkeypatch):
         (f"{MODEL}memory = {{ gib = 1 }}", "memory must be a size"),
         (f"{MODEL}adapters = 'server.toml'", "server.toml is a file"),
         (f"{MODEL}adapters = '~no-such-user/a'", "~no-such-user/a does not exist"),
+        (f"{MODEL}memory =\u00a01", "(at line 3, column 9): replace the no-break space"),
+        (f"{MODEL}device = \u201ccpu\u201d", "replace the left double quotation mark"),
         (f"server.http_port = 0\n{MODEL}", "must be from 1 to 65535"),
         (f"server.host = ''\n{MODEL}", "host is empty"),
         (f"server.drain_seconds = 1.5\n{MODEL}", "must be a whole number"),

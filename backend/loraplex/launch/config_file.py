@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -24,7 +26,7 @@ def read_config_file(
 ) -> tuple[list[TritonModel], dict[str, Any]]:
     """The models, and the [server] table. `flags` win over the file, for every model."""
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        document = _parse(path.read_text(encoding="utf-8-sig"))
         for key in document:
             if key not in _TABLES:
                 raise InvalidArgumentError(_stray(key, document[key]))
@@ -50,8 +52,19 @@ def read_config_file(
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InvalidArgumentError(f"{path} is not UTF-8. Save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, InvalidArgumentError) as error:
+    except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{path}: {error}") from None
+
+
+def _parse(text: str) -> dict[str, Any]:
+    """Text that was pasted from a page may hold spaces and quotes that only look like TOML's."""
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"line (\d+), column (\d+)", str(error))
+        found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+        name = "" if found.isascii() else unicodedata.name(found, ascii(found)).lower()
+        raise InvalidArgumentError(f"{error}{name and f': replace the {name} there'}") from None
 
 
 def _stray(key: str, value: Any) -> str:

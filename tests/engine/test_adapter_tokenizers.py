@@ -79,6 +79,14 @@ def test_a_special_token_counts_if_the_template_prints_it(reader, files):
     assert [each.tokenizer.render([{}], None) for each in rules] == ["<s>", "</s>"]
 
 
+def test_a_tokenizer_with_its_own_template_and_end_shares_the_bases_vocabulary(reader, files):
+    own = reader.read(files(eos_token="<end>") | {TEMPLATE: b"{{ eos_token }}"}).tokenizer
+    base, chat = reader.base.tokenizer, [{"role": "user", "content": "a"}]
+    assert own._tokenizer is base._tokenizer
+    assert (own.render(chat, None), own.eos_token_id) == ("<end>", 2)
+    assert (base.render(chat, None), base.eos_token_id) == ("<s>user: a<end>assistant:", 1)
+
+
 def test_equal_tokenizers_are_one_and_live_only_while_held(reader, files):
     first, second = (reader.read(files(eos_token="<end>", model_max_length=n)) for n in (8, 9))
     assert first.tokenizer is second.tokenizer is not reader.base.tokenizer

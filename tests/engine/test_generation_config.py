@@ -169,7 +169,7 @@ REFUSALS = [
     ({"constraints": [{}]}, {"constraints": []}),
     ({"force_words_ids": [[5]]}, {"force_words_ids": "[]"}),
     ({"token_healing": True}, {"token_healing": False}),
-    ({"watermarking_config": {"bias": 2.0}}, {"watermarking_config": False}),
+    ({"watermarking_config": {}}, {"watermarking_config": False}),
     ({"is_assistant": True}, {"is_assistant": False}),
     ({"assistant_ensemble_weight": 0.5, "use_mtp": True}, {"assistant_ensemble_weight": 1}),
     ({"cache_implementation": "quantized"}, {"cache_implementation": "dynamic"}),

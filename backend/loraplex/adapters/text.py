@@ -110,4 +110,5 @@ class TextReader:
         # The base's template may be the operator's, which the base's files do not hold.
         if unused or not tokenizer.chat_template or not files.keys() & _MAY_HOLD_TEMPLATE:
             tokenizer.set_template(base.chat_template)
+        tokenizer.share_vocabulary(base)
         return tokenizer

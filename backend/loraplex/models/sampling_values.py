@@ -102,7 +102,7 @@ def only(off: Any) -> Reader:
 
     def read(key: str, value: Any) -> Any:
         spelled = str(value).lower().removesuffix(".0")
-        if spelled not in (str(off).lower(), "false", "[]", "{}"):
+        if spelled not in (str(off).lower(), "false", "[]"):
             raise InvalidArgumentError(
                 f"{key} is implemented only as {json.dumps(off)}, not {shown(value)}"
             )

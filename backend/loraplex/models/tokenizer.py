@@ -83,23 +83,39 @@ class Tokenizer:
         self._special_id_set = frozenset(self._special_ids.values())
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
         self.bos_token: str | None = self._tokenizer.bos_token
+        self._named_tokens: dict[str, str] = self._tokenizer.special_tokens_map
         self.text_template = self._tokenizer.chat_template  # which a processor's overrides
         self.set_template((self.processor and self.processor.chat_template) or self.text_template)
 
     @cached_property
     def fingerprint(self) -> bytes:
         """Equal for tokenizers that behave alike, however their files were written."""
-        own = self._tokenizer
-        # The back end's text has the normalizer, the pre- and post-processor, the model, the
-        # decoder, and the added tokens with their flags. transformers keeps the rest to itself.
-        rules = self._backend.to_str() if hasattr(self._backend, "to_str") else id(self)
-        habits = (own.split_special_tokens, getattr(own, "fill_token", None))  # Code Llama's
         # Trainers often name a pad token, which matters only to a template that prints it.
         template = repr(self.chat_template)
-        named = sorted(item for item in own.special_tokens_map.items() if item[0] in template)
-        special = (own.bos_token, own.eos_token, named, template, self.clean_ups)
+        named = sorted(item for item in self._named_tokens.items() if item[0] in template)
+        special = (self.bos_token, self.eos_token_id, named, template, self.clean_ups)
         images = self.processor and self.processor.fingerprint
-        return hashlib.sha256(repr((special, habits, rules, images)).encode()).digest()
+        return hashlib.sha256(repr((special, self._codec_digest, images)).encode()).digest()
+
+    @cached_property
+    def _codec_digest(self) -> bytes:
+        """Of all that decides how text becomes ids, and ids text."""
+        # This has the normalizer, the pre- and post-processor, the model, the decoder, and the
+        # added tokens with their flags.
+        rules = self._backend.to_str() if hasattr(self._backend, "to_str") else str(id(self))
+        # transformers keeps these to itself. The second is Code Llama's.
+        habits = (
+            self._tokenizer.split_special_tokens,
+            getattr(self._tokenizer, "fill_token", None),
+        )
+        return hashlib.sha256(f"{habits}{rules}".encode()).digest()
+
+    def share_vocabulary(self, other: "Tokenizer") -> None:
+        """Frees nearly all its memory, if the two differ only in templates or in the roles of
+        special tokens. Call it before the tokenizer is shared."""
+        if self.processor is None and self._codec_digest == other._codec_digest:
+            self._tokenizer, self._backend = other._tokenizer, other._backend
+            self._spellings = other._spellings
 
     @cached_property
     def size(self) -> int:
@@ -111,7 +127,7 @@ class Tokenizer:
 
     def set_template(self, template: Any) -> None:
         """Call it before the tokenizer is shared."""
-        self.chat_template = self._tokenizer.chat_template = template
+        self.chat_template = template
         # One written for text alone would print a list of parts as Python, or fail on it.
         self.template_reads_parts = False
         if self.processor is not None:
@@ -168,11 +184,15 @@ class Tokenizer:
                 "this model has no chat template. Send a plain prompt (to /v1/completions at the "
                 "OpenAI gateway, or as text_input to Triton), or serve it with --chat-template"
             )
-        try:
-            template = self._tokenizer.get_chat_template(None, tools or None)
-        except ValueError as error:  # it has several, and none is the default
-            raise InvalidArgumentError(f"the chat template cannot be chosen: {error}") from None
-        tokens = self._tokenizer.special_tokens_map
+        template, tokens = self.chat_template, self._named_tokens
+        if isinstance(template, dict):  # chosen as transformers does
+            choice = "tool_use" if tools and "tool_use" in template else "default"
+            if choice not in template:
+                raise InvalidArgumentError(
+                    f"the chat template cannot be chosen: none of {shown(sorted(template))} is "
+                    "named 'default'"
+                )
+            template = template[choice]
         for name in variables or ():
             if name in _RESERVED or name in tokens:
                 raise InvalidArgumentError(f"chat_template_kwargs may not set {shown(name)}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from benchmarks.workload import VOCAB_SIZE, fresh_prompt
 
 HEAVY, WARM, PINNED = "heavy", "warm", "pinned"
-LARGE = [f"large-{i}" for i in range(5)]  # the host cache has room for four
+LARGE = [f"large-{i}" for i in range(5)]  # the host cache has no room for them all
 COLD = [f"cold-{i}" for i in range(200)]
 END_OF_SEQUENCE = 2
 
@@ -53,9 +53,12 @@ _LISTS = {
     "logit_bias": dict.fromkeys(map(str, range(100, VOCAB_SIZE)), 1),
 }
 _REGEX = {"regex": "[a-z ]{2000}", "max_tokens": 64}
-_CONTROLS = ("short request", "/v1/models", "small /tokenize")
+CONTROLS = ("short request", "/v1/models", "small /tokenize")
 
-PLAIN = Load("32 plain greedy requests", 32, lambda _: completion(temperature=0), running=16)
+ALONE = Load("nothing", 0, lambda _: {}, running=0, probes=CONTROLS)
+PLAIN = Load(
+    "32 plain greedy requests", 32, lambda _: completion(temperature=0), running=16, probes=CONTROLS
+)
 LOADS = [
     Load("`n` of 128", 1, lambda _: completion(n=128), running=64),
     Load("`n` of 128 with `top_p` 0.9", 1, lambda _: completion(n=128, top_p=0.9), running=64),
@@ -64,13 +67,13 @@ LOADS = [
     Load(
         "256 prompts with 100 `logprobs`", 1, lambda _: _many_prompts(max_tokens=32, logprobs=100)
     ),
-    Load("8 calls of `/tokenize` with 495 kB", 8, lambda _: _TEXT, "/tokenize", 0, _CONTROLS),
-    Load("64 calls of `/tokenize` with 495 kB", 64, lambda _: _TEXT, "/tokenize", 0, _CONTROLS),
+    Load("8 calls of `/tokenize` with 495 kB", 8, lambda _: _TEXT, "/tokenize", 0, CONTROLS),
+    Load("64 calls of `/tokenize` with 495 kB", 64, lambda _: _TEXT, "/tokenize", 0, CONTROLS),
     Load(
         "5 long requests whose adapters overfill the host cache",
         len(LARGE),
         lambda caller: completion(model=LARGE[caller], max_tokens=8000, temperature=0),
-        probes=("short request", "short request, pinned"),
+        probes=("short request", "short request, pinned", "short request, cold"),
     ),
     Load(
         "8 runs of end-of-sequence ids with `ignore_eos`",

@@ -16,7 +16,18 @@ import psutil
 import torch
 import transformers
 
-from benchmarks.heavy_loads import COLD, HEAVY, LARGE, PINNED, PLAIN, WARM, Body, Load, completion
+from benchmarks.heavy_loads import (
+    ALONE,
+    COLD,
+    HEAVY,
+    LARGE,
+    PINNED,
+    PLAIN,
+    WARM,
+    Body,
+    Load,
+    completion,
+)
 from benchmarks.random_adapters import link_adapter, write_adapter
 from benchmarks.workload import MODEL, RANK, fresh_prompt
 from examples.local_server import LocalServer, local_server
@@ -26,7 +37,6 @@ from loraplex_client import AsyncClient
 TARGET = 5
 # Each load is probed for this long, and then until each probe has this many times that count.
 SECONDS, LEAST_TIMES, PATIENCE_SECONDS = 6, 7, 120
-ALONE = Load("nothing", 0, lambda _: {}, running=0)
 
 
 def _short(adapter: str) -> Body:
@@ -36,6 +46,7 @@ def _short(adapter: str) -> Body:
 PROBES: dict[str, Callable[[], tuple[str, str, Body | None]]] = {
     "short request": lambda: ("POST", "/v1/completions", _short(WARM)),
     "short request, pinned": lambda: ("POST", "/v1/completions", _short(PINNED)),
+    "short request, cold": lambda: ("POST", "/v1/completions", _short(random.choice(COLD))),
     "/v1/models": lambda: ("GET", "/v1/models", None),
     "small /tokenize": lambda: ("POST", "/tokenize", {"model": WARM, "prompt": "A few words."}),
 }
@@ -143,17 +154,19 @@ def measure(scratch: Path, loads: Sequence[Load], *, tiny: bool) -> bool:
     flags = ("--device=cpu", "--memory=1GiB", f"--host-cache={host_cache}", f"--pin={PINNED}")
     with local_server(model, scratch / "adapters", *flags) as server:
         first = [(load, asyncio.run(_try(server, load))) for load in (ALONE, PLAIN)]
-        plain, worst_ratio = statistics.median(first[1][1].times["short request"]), 0.0
+        plain = {name: statistics.median(times) for name, times in first[1][1].times.items()}
+        worst_ratio = 0.0
         print("\n| beside | probe | median | worst | ratio | engine's peak RSS |")
         print("|---" * 6 + "|")
         later = ((load, asyncio.run(_try(server, load))) for load in loads)
         for load, trial in chain(first, later):
             for name, times in trial.times.items():
                 median = statistics.median(times)
-                worst_ratio = max(worst_ratio, median / plain)
+                ratio = median / max(plain["short request"], plain.get(name, 0))
+                worst_ratio = max(worst_ratio, ratio)
                 print(
                     f"| {load.title} | {name} | {median * 1e3:.0f} ms | {max(times) * 1e3:.0f} ms "
-                    f"| {median / plain:.1f} | {trial.peak_bytes / 1e9:.2f} GB |",
+                    f"| {ratio:.1f} | {trial.peak_bytes / 1e9:.2f} GB |",
                     flush=True,
                 )
     print(f"\nthe worst ratio of medians: {worst_ratio:.1f} (target: {TARGET})")

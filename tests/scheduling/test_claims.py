@@ -18,8 +18,8 @@ class Cache:
         loaders = SimpleNamespace(submit=lambda *call: self.reads.append(call))
         self.store = AdapterStore(SimpleNamespace(max_bytes=1000), loaders, capacity)
 
-    def ask(self, *names):
-        claim = Claim()
+    def ask(self, *names, is_brief=True):
+        claim = Claim(is_brief=is_brief)
         self.store.acquire(claim, [*map(Path, names)], lambda: self.ready.add(claim))
         self.release()
         return claim
@@ -60,6 +60,16 @@ def test_warm_pinned_and_small_adapters_pass_one_that_waits_for_room():
     assert (cache.store.num_drops, cache.store.num_bytes) == (0, 95)
     cache.release(long[0])
     assert long[4] in cache.ready
+
+
+def test_long_requests_leave_room_for_a_brief_one_even_if_it_is_cold():
+    cache = Cache(100)
+    cache.release(cache.ask("warm-20"))
+    long = [cache.ask(f"long{number}-20", is_brief=False) for number in range(5)]
+    assert [claim in cache.ready for claim in long] == [True] * 4 + [False]
+    assert cache.store.num_drops == 0
+    assert cache.ask("cold-20") in cache.ready
+    assert cache.store.num_bytes == 100
 
 
 def test_a_busy_adapter_is_drained_for_the_first_in_line_and_no_other_is():

@@ -18,6 +18,7 @@ class Claim:
     on_ready: Callable[[], None] | None = None
     versions: dict[Path, Version] = field(default_factory=dict)
     released: bool = False
+    is_brief: bool = True  # if not, it may not take the last of the room
 
 
 class ClaimQueue:

@@ -88,7 +88,7 @@ class AdapterStore:
         while (head := self._queue.head) and self._make_room(head):
             opened |= self._give(head)
         if head and not self._draining and self._queue.is_head_overdue:
-            self._draining = self._choose_to_drain(self._need(head))
+            self._draining = self._choose_to_drain(self._with_margin(head, self._need(head)))
         for claim in [*overtakers, *self._queue.waiting_for(opened)]:
             is_waiting = claim.on_ready and not claim.versions
             if is_waiting and self._may_overtake(claim) and self._make_room(claim):
@@ -114,6 +114,10 @@ class AdapterStore:
     def _need(self, claim: Claim) -> int:
         return sum(self._guess(s) for f, s in claim.stamps.items() if self._find(f, s) is None)
 
+    def _with_margin(self, claim: Claim, need: int) -> int:
+        """Long requests leave room for one more adapter, so that brief ones never wait for them."""
+        return need if claim.is_brief else need + min(need, self.capacity // 4)
+
     def _make_room(self, claim: Claim) -> bool:
         """Evicts nothing unless that can be enough, so a claim that must wait cools no adapter."""
         if not (need := self._need(claim)):
@@ -122,8 +126,9 @@ class AdapterStore:
         spare = self._idle_bytes - sum(self._idle.get(version, 0) for version in own if version)
         # A lone request may pass the bound, or an adapter that large could never run.
         is_alone = not self._queue.holders
-        if is_alone or self.num_bytes - spare + need <= self.capacity:
-            self._evict(self.capacity - need, sparing=own)
+        if not is_alone and self.num_bytes - spare + self._with_margin(claim, need) > self.capacity:
+            return False
+        self._evict(self.capacity - need, sparing=own)
         return is_alone or self.num_bytes + need <= self.capacity
 
     def _give(self, claim: Claim) -> set[Path]:

@@ -41,7 +41,7 @@ from loraplex.settings import Settings
 
 # Between two steps, the most CPU time for making one tenant's samples.
 _START_SECONDS = 0.01
-_LEAST_MAX_SAMPLES = 1024
+_LEAST_MAX_SAMPLES, _BRIEF_TOKENS = 1024, 128
 
 
 class _Ready(NamedTuple):
@@ -118,6 +118,7 @@ class Engine:
             self._inbox.put(_Abort(shed, self._door.full_error()))
         timeout = sampling.get("timeout_s", self._settings.timeout)
         job = Job(request, name, tenant, timeout, mailbox)
+        job.claim.is_brief = sampling.get("max_tokens", math.inf) <= _BRIEF_TOKENS
         self._inbox.put(job)
         self._intake.start(
             request, sampling, name, job.claim, lambda done: self._inbox.put(_Ready(job, done))

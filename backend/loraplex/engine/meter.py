@@ -67,8 +67,10 @@ class Meter:
                         self._costly_draws[piece.sequence.tenant] += draws
         timed, start = _SamplerTimer(self._forward, self.clock), self.clock()
         yield cast(Forward, timed) if self._costly_draws else self._forward
-        self._sampler_seconds = timed.seconds
-        self._model_seconds = max(0, self.clock() - start - timed.seconds)
+        now = self.clock()
+        # After the forward pass, the scores are turned into Python's objects.
+        self._sampler_seconds = timed.seconds + now - (timed.ended or now)
+        self._model_seconds = max(0, now - start - self._sampler_seconds)
 
     def turn_to(self, tenant: Tenant | None) -> None:
         """The time from now on is that tenant's."""
@@ -99,6 +101,7 @@ class _SamplerTimer:
 
     def __init__(self, forward: Forward, clock: Callable[[], float]) -> None:
         self.seconds = 0.0
+        self.ended: float | None = None
         self._forward, self._clock = forward, clock
 
     def run(self, runs: Runs, groups: Groups, use: UseLogits) -> None:
@@ -116,8 +119,9 @@ class _SamplerTimer:
         events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._forward.run(runs, groups, timed_use)
         for start, end in events:
-            end.synchronize()  # no wait: the tokens have come back
+            end.synchronize()  # reading the tokens comes next, and would wait as long
             self.seconds += start.elapsed_time(end) / 1e3
+        self.ended = self._clock()
 
 
 def _is_greedy(params: SamplingParams) -> bool:
@@ -125,10 +129,7 @@ def _is_greedy(params: SamplingParams) -> bool:
     return not (
         params.temperature
         or params.logprobs is not None
-        or params.logit_bias
         or params.min_tokens
-        or params.repetition_penalty != 1
-        or params.presence_penalty
-        or params.frequency_penalty
+        or params.is_penalised
         or params.is_guided
     )

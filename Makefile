@@ -4,7 +4,8 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	&& echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: setup demo lint test test-sweep bench bench-adapters bench-admission bench-memory bench-images
+.PHONY: setup demo lint compiled test test-fast test-sweep
+.PHONY: bench bench-adapters bench-admission bench-memory bench-images
 .PHONY: bench-gateway bench-operations soak fuzz load-tools
 .PHONY: bench-reuse bench-latency bench-scaling bench-perplexity perf-analyzer install-check gpu-check
 
@@ -29,14 +30,25 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Threads that spin while they wait would starve the other test process.
-test: lint .venv/deploy-tools
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile \
-		-m 'not install and not sweep'
+# So that no test waits for the CPU kernels to compile, and no process compiles Loraplex's sources.
+compiled: setup
+	$(BIN)/python -m compileall -q backend client
+	$(BIN)/python -m loraplex.kernels.cpu
 
-# The kernels, compiled for the GPUs and instruction sets that `make test` leaves out.
-test-sweep: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 -m sweep tests/kernels
+# Threads that spin while they wait would starve the other test process.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4
+
+test: setup
+	$(MAKE) --jobs 2 compiled .venv/deploy-tools lint
+	$(PYTEST) --dist loadfile --no-loadscope-reorder -m 'not install and not sweep' $(ARGS)
+
+test-fast: compiled .venv/deploy-tools
+	$(BIN)/ruff check .
+	$(PYTEST) --dist loadfile --fast $(ARGS)
+
+# The further cases of tests that `make test` runs on a representative one.
+test-sweep: compiled
+	$(PYTEST) -m sweep $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benchmarks.standard $(ARGS)

@@ -7,27 +7,29 @@ import promql_parser as promql
 import pytest
 
 from tests.deploy.traffic import ADAPTERS, DEPLOY, PATIENCE, complete, connect, scrape
-from tests.support.server import Server, wait_for
+from tests.support.server import wait_for
 
 DASHBOARD = json.loads((DEPLOY / "grafana.json").read_text())
 
 
 @pytest.fixture(scope="module")
-def samples(zoo):
-    with Server.serve(zoo["llama"], "--memory", "8MiB") as server, connect(server.gateway) as http:
+def samples(server):
+    url = f"http://127.0.0.1:{server.metrics_port}"
+
+    def ended():
+        found = [x.labels for x in scrape(url) if x.name == "loraplex_requests_total"]
+        return {(labels["adapter"], labels["outcome"]) for labels in found}
+
+    with connect(server.gateway) as http:
         for adapter in ADAPTERS:
             complete(http, adapter).raise_for_status()
         assert complete(http, "absent").status_code == 404
         complete(http, "loraplex").raise_for_status()
-        url = f"http://127.0.0.1:{server.metrics_port}"
-
-        def num_ended():
-            return sum(x.value for x in scrape(url) if x.name == "loraplex_requests_total")
-
-        wait_for(lambda: num_ended() == len(ADAPTERS) + 2, PATIENCE)
-        # The gauges of the first round are made last of all.
-        wait_for(lambda: "loraplex_lora_requests_info" in {x.name for x in scrape(url)}, PATIENCE)
-        return scrape(url)
+    wanted = {("(other)", "NOT_FOUND"), *((adapter, "ok") for adapter in [*ADAPTERS, ""])}
+    wait_for(lambda: wanted <= ended(), PATIENCE)
+    # The gauges of the first round are made last of all.
+    wait_for(lambda: "loraplex_lora_requests_info" in {x.name for x in scrape(url)}, PATIENCE)
+    return scrape(url)
 
 
 def faults(query, legend, samples):

@@ -19,7 +19,9 @@ import psutil
 import pytest
 
 from tests.deploy.traffic import ADAPTERS, DEPLOY, PATIENCE, complete, completion, connect, scrape
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, reusable, wait_for
+
+pytestmark = pytest.mark.slow
 
 REPLICA = "x-loraplex-replica"
 BOTH = {"replica1", "replica2"}
@@ -79,14 +81,15 @@ def mock_replica(answer):
             server.shutdown()
 
 
-def serve(zoo):
-    return Server.serve(zoo["llama"], "--memory", "8MiB")
-
-
 @pytest.fixture(scope="module")
-def replicas(zoo):
-    with serve(zoo) as first, serve(zoo) as second:
-        yield {"replica1": first, "replica2": second}
+def second(zoo):
+    with reusable(lambda: Server.serve(zoo["llama"], "--memory", "8MiB")) as running:
+        yield running
+
+
+@pytest.fixture
+def replicas(server, second):
+    return {"replica1": server, "replica2": second()}
 
 
 @pytest.fixture
@@ -113,6 +116,7 @@ def padded(model, *, model_first):
 
 
 def test_each_adapter_stays_on_one_replica_and_both_are_used(proxy, replicas):
+    before = {name: served(replica) for name, replica in replicas.items()}
     first = homes(proxy)
     assert set(first.values()) == BOTH
     for adapter in ADAPTERS:
@@ -122,7 +126,7 @@ def test_each_adapter_stays_on_one_replica_and_both_are_used(proxy, replicas):
             response = proxy.http.post("/v1/completions", json=body).raise_for_status()
             assert response.headers[REPLICA] == first[adapter]
     for adapter, home in first.items():
-        wait_for(lambda a=adapter, h=home: served(replicas[h])[a] >= 6, PATIENCE)
+        wait_for(lambda a=adapter, h=home: served(replicas[h])[a] >= before[h][a] + 6, PATIENCE)
 
 
 def test_a_stream_has_the_whole_answer(proxy):
@@ -170,13 +174,12 @@ def test_a_busy_adapter_spills_over(proxy, replicas):
         assert {response.headers[REPLICA] for response in responses} == BOTH
 
 
-def test_no_request_fails_after_a_replica_is_lost(replicas, zoo):
-    with serve(zoo) as doomed, haproxy(replicas["replica1"].openai_port, doomed.openai_port) as p:
-        assert set(homes(p).values()) == BOTH
-        doomed.process.terminate()
-        doomed.process.wait(PATIENCE)
-        for _ in range(5):
-            assert set(homes(p).values()) == {"replica1"}
+def test_no_request_fails_after_a_replica_is_lost(proxy, replicas):
+    assert set(homes(proxy).values()) == BOTH
+    replicas["replica2"].process.terminate()
+    replicas["replica2"].process.wait(PATIENCE)
+    for _ in range(5):
+        assert set(homes(proxy).values()) == {"replica1"}
 
 
 @pytest.mark.parametrize(
@@ -184,14 +187,14 @@ def test_no_request_fails_after_a_replica_is_lost(replicas, zoo):
     [b"HTTP/1.1 503 Restarting\r\ncontent-length: 0\r\n\r\n", b""],
     ids=["503", "hang-up"],
 )
-def test_a_replica_that_fails_while_it_passes_for_healthy_costs_no_request(replicas, reply):
+def test_a_replica_that_fails_while_it_passes_for_healthy_costs_no_request(server, reply):
     refused = []
 
     def refuse(call):
         refused.append(call.path)
         call.wfile.write(reply)
 
-    with mock_replica(refuse) as port, haproxy(replicas["replica1"].openai_port, port) as proxy:
+    with mock_replica(refuse) as port, haproxy(server.openai_port, port) as proxy:
         assert set(homes(proxy).values()) == {"replica1"}
     assert refused
 

@@ -15,7 +15,7 @@ from loraplex.launch.server_options import ServerOptions
 from loraplex.settings import Settings
 from tests.deploy.schemas import validate
 from tests.deploy.traffic import DEPLOY, PATIENCE, connect, scrape
-from tests.support.server import Server, wait_for
+from tests.support.server import gateway_for, wait_for
 
 DOCUMENTS = [
     document
@@ -155,16 +155,15 @@ def test_the_manifests_name_each_other_rightly():
     assert PREDICTOR["model"]["modelFormat"]["name"] in formats
 
 
-def test_a_guarded_server_answers_the_probes_and_the_autoscaler_with_no_key(zoo):
+def test_a_guarded_server_answers_the_probes_and_the_autoscaler_with_no_key(server):
     metrics = MANIFESTS["HorizontalPodAutoscaler"]["spec"]["metrics"]
     wanted = {metric["pods"]["metric"]["name"] for metric in metrics}
     assert "loraplex_requests_waiting" in wanted
-    server = Server.serve(zoo["llama"], "--memory", "8MiB", "--api-key", "secret")
-    with server, connect(server.gateway) as http:
+    with gateway_for(server, "--api-key=secret") as url, connect(url) as http:
         assert http.get("/v1/models").status_code == 401
         for pod in PODS.values():
             for probe in ("startupProbe", "readinessProbe"):
                 path = container_of(pod)[probe]["httpGet"]["path"]
                 wait_for(lambda path=path: http.get(path).status_code == 200, PATIENCE)
-            page = functools.partial(scrape, server.gateway, scraped(pod, "path"))
+            page = functools.partial(scrape, url, scraped(pod, "path"))
             wait_for(lambda page=page: wanted <= {sample.name for sample in page()}, PATIENCE)

@@ -12,7 +12,8 @@ PATIENCE = 120
 
 
 def connect(url):
-    return httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+    # All of it is plain HTTP, and loading certificates would take longer than most calls.
+    return httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=False)
 
 
 def completion(model, **fields):

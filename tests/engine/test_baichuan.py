@@ -53,6 +53,7 @@ def test_the_13b_equals_its_publishers_code(recorded_baichuan, kernels):
         check_recorded({key: case[key][:count] for key in ("token_ids", "token_logprobs")}, answer)
 
 
+@pytest.mark.usefixtures("forked_ranks")
 @pytest.mark.parametrize(("version", "ranks"), [(1, 1), (2, 1), (2, 2)])
 def test_the_7b_equals_the_same_weights_in_transformers(small, tmp_path, version, ranks):
     twin = save_as_phi3(small, tmp_path, normed_head=version == 2)
@@ -172,6 +173,7 @@ def test_an_adapters_own_tokenizer_files(small, pieces, tmp_path):
         assert copied == [USER, *fox, ASSISTANT]
 
 
+@pytest.mark.usefixtures("forked_ranks")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_saved_head_is_normed_too(small, tmp_path, ranks):
     own, head = small.copy(tmp_path), torch.randn(400, 32) * torch.rand(400, 1)

@@ -27,7 +27,10 @@ def mixed_requests(lengths=(3, 47, 17, 140, 1, 32), tokens=20):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_staggered_mixed_batches(zoo, family):
-    with make_engine(zoo[family], max_batch_tokens=40) as engine, ready_on_submit(engine):
+    with (
+        make_engine(zoo[family], max_batch_tokens=40, threads=2) as engine,
+        ready_on_submit(engine),
+    ):
         check_staggered(engine, zoo[family].judge, mixed_requests())
         assert engine.info()["most_adapters_in_a_step"] >= 3
 
@@ -40,6 +43,7 @@ def test_the_judge_tells_the_adapters_apart(tiny, engine):
         assert (base - torch.tensor(output.token_logprobs)).abs().max() > 20 * TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 def test_half_precision_strays_at_most_twice_as_far_as_peft(zoo, dtype):
     tiny = zoo["qwen3"]

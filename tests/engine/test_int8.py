@@ -22,6 +22,7 @@ def rounded_judge(tiny, folder):
     return Judge(folder, tiny.adapters)
 
 
+@pytest.mark.usefixtures("forked_ranks")
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -29,7 +30,7 @@ def rounded_judge(tiny, folder):
         ("qwen2", {}),
         ("gpt2", {}),
         ("phi3", {"tensor_parallel": 2}),
-        ("llama", {"kernels": "triton"}),
+        pytest.param("llama", {"kernels": "triton"}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from loraplex import InvalidArgumentError, UnavailableError
-from tests.support.engines import check_staggered, greedy, make_engine, step_until
+from tests.support.engines import check_staggered, greedy, make_engine, ready_on_submit, step_until
 from tests.support.tiny import random_prompt
 
 
@@ -28,18 +28,20 @@ def test_a_request_aborted_before_it_is_prepared_never_runs(engine):
     assert engine.info()["steps"] == steps
 
 
-def test_a_deadline_ends_a_request_and_frees_its_pages(engine):
-    engine.submit(greedy([3], max_tokens=300, timeout_s=0.5))
-    step_until(engine, lambda _: engine.info()["kv_pages"])
-    time.sleep(0.5)
-    (update,) = engine.step()
-    assert isinstance(update.error, UnavailableError)
-    assert "deadline of 0.5 s" in str(update.error)
-    assert engine.info()["kv_pages"] == 0
+def test_a_deadline_ends_a_request_and_frees_its_pages(tiny, monkeypatch):
+    with make_engine(tiny) as engine:
+        engine.submit(greedy([3], max_tokens=300, timeout_s=99.5))
+        step_until(engine, lambda _: engine.info()["kv_pages"])
+        monotonic = time.monotonic
+        monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 99.5)
+        (update,) = engine.step()
+        assert isinstance(update.error, UnavailableError)
+        assert "deadline of 99.5 s" in str(update.error)
+        assert engine.info()["kv_pages"] == 0
 
 
 def test_a_full_queue_refuses_and_then_recovers(tiny):
-    with make_engine(tiny, max_queue=2, max_batch_tokens=1) as engine:
+    with make_engine(tiny, max_queue=2, max_batch_tokens=1) as engine, ready_on_submit(engine):
         for count in (1, 2, 3):
             engine.submit(greedy([3], max_tokens=50))
             step_until(

@@ -1,6 +1,7 @@
 """Adapters that come, change and go while the engine runs, and more of them than fit."""
 
 import gc
+import itertools
 import os
 import shutil
 import threading
@@ -9,8 +10,7 @@ import time
 import pytest
 
 from loraplex import InvalidArgumentError, NotFoundError
-from loraplex.adapters import reader
-from loraplex.adapters.files import SETTLE_SECONDS
+from loraplex.adapters import reader, versions
 from loraplex.kernels.tiling import TiledAdapter
 from tests.support.engines import check_staggered, greedy, make_engine, ready_on_submit, step_until
 from tests.support.folders import edit_config
@@ -24,10 +24,6 @@ def live(tiny, tmp_path):
     live = tiny.copy(tmp_path)
     shutil.copytree(live.adapters / "full", live.adapters / "x")
     return live
-
-
-def settle():
-    time.sleep(SETTLE_SECONDS + 0.05)
 
 
 def assert_is(engine, tiny, name, original):
@@ -67,7 +63,7 @@ def test_start_up_and_listing_read_no_weights(live, monkeypatch):
     assert "cut off" in after["x"]["error"]
 
 
-def test_an_overwrite_that_keeps_size_inode_and_times_is_noticed(tiny, live):
+def test_an_overwrite_that_keeps_size_inode_and_times_is_noticed(tiny, live, settle):
     path = live.adapters / "x" / "adapter_config.json"
     settle()
     with make_engine(live) as engine:
@@ -79,9 +75,10 @@ def test_an_overwrite_that_keeps_size_inode_and_times_is_noticed(tiny, live):
         assert_is(engine, tiny, "x", "full:0.5")
 
 
-def test_a_half_written_replacement_does_not_displace_a_working_version(tiny, live):
+def test_a_half_written_replacement_does_not_displace_a_working_version(tiny, live, settle):
     new, folder = tiny.adapters / "wide", live.adapters / "x"
     weights = (new / "adapter_model.safetensors").read_bytes()
+    settle()
     with make_engine(live) as engine:
         assert_is(engine, tiny, "x", "full")
         edit_config(folder, lora_alpha=1)  # which would load, beside the old weights
@@ -100,22 +97,28 @@ def test_a_half_written_replacement_does_not_displace_a_working_version(tiny, li
             engine.generate([greedy([5], "x")])
 
 
-def test_a_cold_adapter_is_not_read_between_its_new_config_and_its_new_weights(tiny, live):
+def test_a_cold_adapter_is_not_read_between_its_new_config_and_its_new_weights(
+    tiny, live, settle, monkeypatch
+):
     new, folder = tiny.adapters / "wide", live.adapters / "x"
+    monkeypatch.setattr(versions, "SETTLE_SECONDS", 60)  # however late the timer's thread runs
     with make_engine(live) as engine:
         settle()
         shutil.copy(new / "adapter_config.json", folder)
-        threading.Timer(0.2, shutil.copy, [new / "adapter_model.safetensors", folder]).start()
+        weights = shutil.copy(new / "adapter_model.safetensors", live.adapters)
+        threading.Timer(0.2, os.replace, [weights, folder / "adapter_model.safetensors"]).start()
         assert_is(engine, tiny, "x", "wide")
 
 
-def test_a_folder_that_never_comes_to_rest_still_moves_on(live):
+def test_a_folder_that_never_comes_to_rest_still_moves_on(live, settle, monkeypatch):
+    monkeypatch.setattr(versions, "SETTLE_SECONDS", 0.1)
+    settle()
     with make_engine(live) as engine:
         digests = set()
         for alpha in range(1, 8):
             edit_config(live.adapters / "x", lora_alpha=alpha)
             digests.add(engine.generate([greedy([5], "x", 1)])[0][0].adapter_digest)
-            time.sleep(0.3)
+            time.sleep(0.03)
     assert len(digests) > 1
 
 
@@ -131,7 +134,7 @@ def test_an_adapter_replaced_while_its_request_waits_for_room_is_served(tiny, li
     tiny.judge.check("wide", PROMPT, last.outputs[0])
 
 
-def test_a_preempted_request_finishes_on_its_version_after_the_files_are_gone(tiny, live):
+def test_a_preempted_request_finishes_on_its_version_after_the_files_are_gone(tiny, live, settle):
     with make_engine(live, memory="340KiB", host_cache="200KiB") as engine:
         old, young = greedy(random_prompt(9), None, 300), greedy(PROMPT, "x", 250)
         engine.submit(old)
@@ -166,7 +169,7 @@ def test_adding_and_removing_a_hundred_times_returns_all_memory(tiny, live):
         assert count_tiled() <= before + 4  # an idle worker thread may hold its last task
 
 
-def test_the_host_cache_stays_in_bounds_and_evicts_by_recency(tiny, live):
+def test_the_host_cache_stays_in_bounds_and_evicts_by_recency(tiny, live, settle):
     for i in range(20):
         edit_config(shutil.copytree(tiny.adapters / "full", live.adapters / str(i)), lora_alpha=i)
     settle()
@@ -187,38 +190,47 @@ def test_a_waiting_requests_adapter_is_prefetched(tiny):
     with make_engine(tiny, max_batch_tokens=1) as engine:
         engine.submit(greedy([5], None, 300))
         step_until(engine, lambda _: engine.info()["running"])
-        engine.submit(greedy([5], "wide"))
-        step_until(engine, lambda _: time.sleep(0.01) or engine.info()["waiting"])
+        with ready_on_submit(engine):
+            engine.submit(greedy([5], "wide"))
+        step_until(engine, lambda _: engine.info()["waiting"])
         assert listing(engine)["wide"]["tier"] == "host"
 
 
 @pytest.mark.parametrize("room", [{"memory": "330KiB"}, {"host_cache": "230KiB"}], ids=str)
 def test_a_cold_adapters_wait_is_bounded_however_busy_another_is(tiny, room):
     with make_engine(tiny, **room) as engine:
-        cold, versions = greedy([5], "wide"), engine._parts.adapters.store._latest
+        cold, latest = greedy([5], "wide"), engine._parts.adapters.store._latest
         for turn in range(150):
             engine.submit(cold if turn == 20 else greedy([5], "full", 10))
             time.sleep(0.003)
-            while any(version.loading for version in list(versions.values())):
+            while any(version.loading for version in list(latest.values())):
                 time.sleep(0.003)  # turns count the wait for room, and not the disk's time
             if any(update.request is cold and update.outputs for update in engine.step()):
                 break
         assert 20 < turn < 149
 
 
-def test_a_chunked_prefill_keeps_its_room_while_others_come_and_are_cancelled(tiny):
+def test_a_chunked_prefill_keeps_its_room_while_others_come_and_are_cancelled(tiny, monkeypatch):
     with make_engine(tiny, memory="480KiB", max_batch_tokens=8) as engine:
         doomed = [greedy(random_prompt(50), name, 90) for name in ("wide", "team/mlp")]
         for request in doomed:
             engine.submit(request)
         step_until(engine, lambda _: engine.info()["running"])
-        threading.Timer(0.01, lambda: [engine.abort(request) for request in doomed]).start()
+        step, turns = engine.step, itertools.count()
+
+        def step_and_cancel():
+            if next(turns) == 20:  # before either can have finished
+                for request in doomed:
+                    engine.abort(request)
+            return step()
+
+        monkeypatch.setattr(engine, "step", step_and_cancel)
         names = ["full", "wide", "q-v", None]
         requests = [greedy(random_prompt(90), name, 99) for name in names]
         check_staggered(engine, tiny.judge, requests, gap=1)
 
 
-def test_pinned_adapters_load_at_start_and_stay(tiny, live):
+def test_pinned_adapters_load_at_start_and_stay(tiny, live, settle):
     settle()
     with make_engine(live, pin=["team/mlp"], memory="340KiB", host_cache="300KiB") as engine:
         for name in ("full", "wide", "full"):

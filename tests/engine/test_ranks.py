@@ -19,20 +19,21 @@ from loraplex.ranks.collectives import Collectives
 from loraplex.ranks.link import Forget
 from loraplex.ranks.workers import Workers
 from tests.support.engines import DEVICE, check_staggered, greedy, make_engine, step_until
+from tests.support.forked_ranks import running_ranks
 from tests.support.tiny import SIZES, random_prompt
 from tests.support.variants import CASES, MIXES, check_together
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
-
-
-def workers():
-    return [p for p in psutil.Process().children() if "loraplex.ranks.worker" in p.cmdline()]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("forked_ranks"),
+    pytest.mark.filterwarnings("ignore::UserWarning:peft"),
+]
 
 
 @pytest.fixture(autouse=True)
 def _no_worker_outlives_its_engine():
     yield
-    assert not workers()
+    assert not running_ranks()
 
 
 @pytest.mark.parametrize("family", CASES)
@@ -122,7 +123,7 @@ def test_a_fault_in_sampling_leaves_the_ranks_in_step(tiny, monkeypatch):
 @pytest.mark.parametrize("busy", [True, False], ids=["in a step", "idle"])
 def test_a_dead_rank_stops_the_engine(tiny, monkeypatch, busy):
     with make_engine(tiny, tensor_parallel=2) as engine:
-        (worker,), real = workers(), Collectives.sum
+        (worker,), real = running_ranks(), Collectives.sum
         if busy:
             monkeypatch.setattr(Collectives, "sum", lambda s, x: worker.kill() or real(s, x))
             engine.submit(greedy([5], "full"))
@@ -137,7 +138,7 @@ def test_a_dead_rank_stops_the_engine(tiny, monkeypatch, busy):
 def test_a_hung_rank_stops_the_engine(tiny, monkeypatch, adapter):
     with make_engine(tiny, tensor_parallel=2) as engine:
         monkeypatch.setattr("loraplex.ranks.workers.HANG_SECONDS", 1)
-        workers()[0].suspend()
+        running_ranks()[0].suspend()
         engine.submit(greedy([5], adapter))
         with pytest.raises(UnavailableError, match="a rank has not answered for 1 s"):
             step_until(engine, lambda _: False)
@@ -159,7 +160,7 @@ def test_two_engines_do_not_collide_and_listen_only_on_loopback(zoo):
     with make_engine(a, tensor_parallel=2) as first, make_engine(b, tensor_parallel=2) as second:
         for engine, tiny in ((first, a), (second, b), (first, a)):
             check_staggered(engine, tiny.judge, [greedy([5, 6], "full")])
-        addresses = {c.laddr.ip for p in workers() for c in p.net_connections()}
+        addresses = {c.laddr.ip for p in running_ranks() for c in p.net_connections()}
         assert addresses == {"127.0.0.1"}
 
 

@@ -1,14 +1,13 @@
 """The prefix cache and drafts save work, and change no answer."""
 
 import shutil
-import time
 from dataclasses import replace
 
 import pytest
 
 from loraplex import LoraplexError
 from loraplex.engine import loop
-from tests.support.engines import check_staggered, greedy, make_engine
+from tests.support.engines import check_staggered, greedy, make_engine, ready_on_submit
 from tests.support.tiny import random_prompt
 from tests.support.variants import INVOCATION
 from tests.support.vision import picture, show
@@ -24,6 +23,7 @@ def cached(engine, tiny, name, prompt=PROMPT, judged_as=None, **sampling):
     return answer.num_cached_tokens
 
 
+@pytest.mark.usefixtures("forked_ranks")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_hits_go_by_content_weight_and_salt(tiny, ranks):
     with make_engine(tiny, adapter=["same=full"], tensor_parallel=ranks) as engine:
@@ -43,12 +43,12 @@ def test_an_answer_is_cached_for_the_next_turn_unless_the_cache_is_off(tiny):
             assert cached(engine, tiny, "full", [*PROMPT, *first.token_ids, 5]) == expected
 
 
-def test_a_replaced_adapter_gets_nothing_of_the_old_ones(tiny, tmp_path):
+def test_a_replaced_adapter_gets_nothing_of_the_old_ones(tiny, tmp_path, settle):
     live = tiny.copy(tmp_path)
     with make_engine(live) as engine:
         cached(engine, tiny, "full")
         shutil.copytree(tiny.adapters / "wide", live.adapters / "full", dirs_exist_ok=True)
-        time.sleep(2)  # within which a replacement takes effect
+        settle()
         assert cached(engine, tiny, "full", judged_as="wide") == 0
 
 
@@ -111,7 +111,7 @@ def test_drafts_change_no_token(tiny, sampling):
     requests.append(replace(requests[0], stream=True))
     answers, steps = [], []
     for count in (None, 6):
-        with make_engine(tiny, draft_tokens=count) as engine:
+        with make_engine(tiny, draft_tokens=count) as engine, ready_on_submit(engine):
             answers.append([sample for samples in engine.generate(requests) for sample in samples])
             steps.append(engine.info())
     for plain, drafted in zip(*answers, strict=True):

@@ -3,14 +3,13 @@
 import functools
 import shutil
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from loraplex import UnavailableError
-from loraplex.adapters import files, versions
+from loraplex.adapters import files
 from tests.support.engines import greedy, make_engine, step_until
 from tests.support.tiny import Tiny, random_prompt
 
@@ -134,8 +133,9 @@ def digest_of(adapters, source):
     return files.content_digest({files.CONFIG_FILE: config, "weights": weights})
 
 
-def test_random_moves_keep_the_invariants(tiny):
-    time.sleep(versions.SETTLE_SECONDS)  # fresh files would count as a copy in progress
+@pytest.mark.slow
+def test_random_moves_keep_the_invariants(tiny, settle):
+    settle()  # fresh files would count as a copy in progress
     seen = Counter()
     settings = hypothesis.settings(
         max_examples=25,

@@ -4,7 +4,6 @@ import copy
 import json
 import shutil
 import threading
-import time
 
 import pytest
 import transformers
@@ -49,6 +48,7 @@ def check_all(engine, tiny, cases, max_tokens=6):
         tiny.judge.check_parts(name, parts, answer)
 
 
+@pytest.mark.usefixtures("forked_ranks")
 @pytest.mark.parametrize(
     ("family", "ranks"), [*((f, 1) for f in VISION_FAMILIES), ("idefics3", 2), ("llava_next", 2)]
 )
@@ -66,7 +66,8 @@ def test_a_preempted_request_comes_back_right_with_no_cache(vision_zoo):
     tiny = vision_zoo("llava")
     cases = [([picture(seed), "fox"], "all" if seed % 2 else None) for seed in range(6)]
     with make_engine(tiny, memory="200KiB", image_cache="1MiB", max_batch_tokens=9) as engine:
-        check_all(engine, tiny, cases, 200)
+        with ready_on_submit(engine):
+            check_all(engine, tiny, cases, 200)
         assert engine.info()["preemptions"] > 0
     with make_engine(tiny, image_cache="1") as engine:
         check_all(engine, tiny, cases)
@@ -209,7 +210,7 @@ def test_what_trainers_leave_in_an_adapters_tokenizer(tiny, tmp_path):
         assert 10 < len(cold) < cached.num_input_tokens
 
 
-def test_the_cache_goes_by_content_and_adapter_and_is_bounded(tiny, tmp_path):
+def test_the_cache_goes_by_content_and_adapter_and_is_bounded(tiny, tmp_path, settle):
     live = TinyVision(tiny.model, shutil.copytree(tiny.adapters, tmp_path / "a"), tiny.processor)
     each = 5 * 4 * 72 * 4  # crops, rows, hidden size, bytes
     with make_engine(live, image_cache=3 * each) as engine:
@@ -226,7 +227,7 @@ def test_the_cache_goes_by_content_and_adapter_and_is_bounded(tiny, tmp_path):
         assert [encodes([B]), encodes([picture(7)]), encodes([B]), encodes([A])] == [0, 1, 0, 1]
         shutil.rmtree(live.adapters / "all")
         shutil.copytree(tiny.adapters / tiny.add("other", LINEAR), live.adapters / "all")
-        time.sleep(2)  # within which a replacement takes effect
+        settle()
         assert encodes([A], "all", "other") == 1
 
 

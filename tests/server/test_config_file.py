@@ -8,6 +8,7 @@ from loraplex import InvalidArgumentError
 from loraplex.launch.cli import main
 from loraplex.launch.config_file import read_config_file
 from loraplex.serving.placement import read_placement
+from tests.support.server import free_port_flags
 
 
 def read(tmp_path, text, encoding="utf-8", **flags):
@@ -77,7 +78,7 @@ def test_models_on_one_device_share_it_by_default(tmp_path):
 )
 def test_a_bad_file_is_named_before_anything_starts(tmp_path, capsys, text, message):
     (tmp_path / "server.toml").write_text(text)
-    assert main(["serve", "--config", str(tmp_path / "server.toml")]) == 1
+    assert main(["serve", "--config", str(tmp_path / "server.toml"), *free_port_flags()]) == 1
     assert message in capsys.readouterr().err
 
 

@@ -145,12 +145,13 @@ def test_a_list_of_prompts_is_refused(server):
 
 
 def test_a_caller_that_leaves_unnoticed_is_ended_by_its_deadline(server):
-    sampling = {"max_tokens": 300, "n": 128, "ignore_eos": True, "timeout_s": 1}
+    # The scores make it take many times its deadline.
+    sampling = {"max_tokens": 300, "n": 128, "ignore_eos": True, "logprobs": 10, "timeout_s": 1}
     body = {"input_ids": [5], "sampling_parameters": json.dumps(sampling)}
     with server.client() as client:
         before = client.info()["steps"]
         with pytest.raises(httpx.ReadTimeout):
             httpx.post(f"{server.url('http')}/v2/models/loraplex/generate", json=body, timeout=0.3)
+        wait_for(lambda: client.info()["steps"] > before)
         wait_for(lambda: client.info()["kv_pages"] == 0)
-        assert client.info()["steps"] > before
     assert "UNAVAILABLE: the request passed its deadline" in post(server, body).json()["error"]

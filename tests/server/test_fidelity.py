@@ -10,30 +10,34 @@ from loraplex.launch.cli import main
 from tests.support.judge import Judge
 from tests.support.server import Server
 from tests.support.tiny import FAMILIES, random_prompt
-from tests.support.traffic import check_traffic
+from tests.support.traffic import check_mixed_traffic
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# tests/engine runs every family. Through Triton, each costs another engine process.
+ALWAYS = "gemma3"
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def every_family(zoo, tmp_path_factory):
-    repository = tmp_path_factory.mktemp("repository")
-    for name in FAMILIES:
-        paths = [str(zoo[name].model), "--adapters", str(zoo[name].adapters), "-o", str(repository)]
+@pytest.mark.parametrize(
+    "families",
+    [
+        [ALWAYS],
+        pytest.param([name for name in FAMILIES if name != ALWAYS], marks=pytest.mark.sweep),
+    ],
+    ids=[ALWAYS, "the others"],
+)
+def test_each_family(zoo, tmp_path, families):
+    for name in families:
+        paths = [str(zoo[name].model), "--adapters", str(zoo[name].adapters), "-o", str(tmp_path)]
         flags = ["--name", name, "--device", "cpu", "--threads", "1", "--max-batch-tokens", "40"]
         assert main(["init", *paths, *flags]) == 0
-    with Server.stock(repository, list(FAMILIES)) as server:
-        yield server
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family(zoo, every_family, family):
     names = ["full", "q-v", None, "full", "team/mlp", "wide"]
     lengths = [3, 47, 17, 100, 1, 32]
     requests = [(n, random_prompt(k), 300 - k) for n, k in zip(names, lengths, strict=True)]
-    check_traffic(every_family, zoo[family].judge, requests, model=family)
-    with every_family.client(model=family) as client:
-        assert client.info()["most_adapters_in_a_step"] >= 2
+    with Server.stock(tmp_path, families) as server:
+        for name in families:
+            check_mixed_traffic(server, zoo[name].judge, requests, 2, model=name)
 
 
 def test_smollm2_from_the_checked_in_repository():
@@ -48,7 +52,7 @@ def test_smollm2_from_the_checked_in_repository():
             pytest.skip("the tolerance is for fp32, and a GPU serves this model in bf16")
         for name in ("json", "newsflash"):  # or one might still be loading when the others end
             client.generate([5], name, max_tokens=1)
-        check_traffic(server, Judge(SMOLLM2, Path("examples/adapters")), requests)
+        check_mixed_traffic(server, Judge(SMOLLM2, Path("examples/adapters")), requests, 3)
         assert client.info()["most_adapters_in_a_step"] == 3
         answer = client.generate(chat, "json", temperature=0)
     assert (answer.finish_reason, answer.num_input_tokens) == ("stop", len(prompt))

@@ -1,7 +1,6 @@
 """The OpenAI gateway, through the official package, against the real server."""
 
 import json
-import subprocess
 from types import SimpleNamespace
 
 import httpx
@@ -9,9 +8,8 @@ import openai
 import pydantic
 import pytest
 
-from examples.local_server import free_ports
 from tests.support.judge import TOLERANCE
-from tests.support.server import LORAPLEX, wait_for
+from tests.support.server import gateway_for, wait_for
 from tests.support.tiny import CONTEXT, random_prompt
 
 CHAT = [{"role": "user", "content": "the fox"}]
@@ -363,28 +361,13 @@ def test_a_caller_who_leaves_cancels(server, stream):
 
 
 def test_a_gateway_of_its_own_fronts_a_running_triton(server):
-    (port,) = free_ports(1)
-    flags = ["--url", server.url(), f"--openai-port={port}", "--allowed-origins=http://a.test"]
-    flags += [f"--metrics-url=http://127.0.0.1:{server.metrics_port}"]
-    with subprocess.Popen([*LORAPLEX, "gateway", *flags], stdout=subprocess.PIPE) as process:
-        try:
-            assert b"Ready" in process.stdout.readline()
-            with httpx.Client(
-                base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60
-            ) as http:
-                reply = http.post(
-                    "/v1/completions",
-                    json={"model": "x", "prompt": "a"},
-                    headers={"origin": "http://a.test"},
-                )
-                assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (
-                    404,
-                    "http://a.test",
-                )
-                assert http.post(
-                    "/v1/completions", json={"model": "full", "prompt": "a"}
-                ).is_success
-                wait_for(lambda: "vllm:num_requests_waiting 0" in http.get("/metrics").text)
-                assert "\nnv_inference_count{" in http.get("/metrics").text
-        finally:
-            process.terminate()
+    with (
+        gateway_for(server, "--allowed-origins=http://a.test") as url,
+        httpx.Client(base_url=url, trust_env=False, timeout=60) as http,
+    ):
+        body, origin = {"model": "x", "prompt": "a"}, "http://a.test"
+        reply = http.post("/v1/completions", json=body, headers={"origin": origin})
+        assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (404, origin)
+        assert http.post("/v1/completions", json={"model": "full", "prompt": "a"}).is_success
+        wait_for(lambda: "vllm:num_requests_waiting 0" in http.get("/metrics").text)
+        assert "\nnv_inference_count{" in http.get("/metrics").text

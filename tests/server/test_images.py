@@ -17,7 +17,7 @@ from tests.support.folders import edit_json
 from tests.support.server import Server
 from tests.support.vision import LINEAR, TinyVision, file_of, picture, save_vision_adapter
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
 A, B = picture(1), picture(2)
 SHORT = GREEDY | {"max_tokens": 5}

@@ -16,7 +16,7 @@ from loraplex.launch.cli import main
 from loraplex.launch.repository import TritonModel, render_config
 from loraplex.launch.triton_binary import triton_command
 from tests.support.engines import GREEDY
-from tests.support.server import LORAPLEX, Footprint, Server, wait_for
+from tests.support.server import LORAPLEX, Footprint, Server, free_port_flags, wait_for
 from tests.support.tiny import Tiny
 
 
@@ -27,8 +27,8 @@ def test_the_checked_in_repository_is_what_init_writes():
 
 
 def test_serve_prints_progress_and_one_line_that_works(server):
-    wait_for(lambda: "Ready" in server.log)
-    *progress, last = server.log.splitlines()
+    lines = server.log.splitlines()  # other tests' warnings may follow
+    *progress, last = lines[: 1 + [line.startswith("Ready") for line in lines].index(True)]
     assert "loading weights" in progress
     assert len(progress) < 8
     words = shlex.split(last.removeprefix("Ready. Try: loraplex "))
@@ -59,6 +59,7 @@ def test_generate_and_adapters_commands(server, capsys):
     assert "team/mlp" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_two_instances_share_out_and_ctrl_c_leaves_nothing(tiny, tmp_path):
     home = shutil.copytree(tiny.model.parent, tmp_path / 'my "données" \\ dir')
     odd = Tiny(home / "model", home / "adapters")
@@ -92,6 +93,7 @@ def test_two_instances_share_out_and_ctrl_c_leaves_nothing(tiny, tmp_path):
         assert "failed" not in server.log
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_loading_leaves_nothing(tiny):
     server = Server.serve(tiny)
     try:
@@ -103,6 +105,7 @@ def test_ctrl_c_while_loading_leaves_nothing(tiny):
     footprint.assert_gone()
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_gives_one_line(tiny):
     server = Server.serve(tiny, "--memory", "1KiB")
     assert server.process.wait(120) == 1
@@ -118,11 +121,11 @@ def test_a_model_that_cannot_load_gives_one_line(tiny):
         (["--instances", "0"], "--instances must be"),
         (["--device", "tpu"], "--device must be"),
         (["--name", "../up"], "--name may hold"),
-        (["--http-port", "8001"], "must all differ"),
+        (["--http-port", "8001", "--grpc-port", "8001"], "must all differ"),
     ],
 )
 def test_a_bad_flag_is_named_before_anything_starts(tiny, capsys, flags, message):
-    assert main(["serve", str(tiny.model), *flags]) == 1
+    assert main(["serve", str(tiny.model), *free_port_flags(), *flags]) == 1
     assert message in capsys.readouterr().err
 
 

@@ -11,6 +11,8 @@ from loraplex_client import NotFoundError
 from tests.support.server import Server, wait_for
 from tests.support.tiny import random_prompt
 
+pytestmark = pytest.mark.slow
+
 ODD = 'a"b\\[red]\x1b[2J\n'
 
 

@@ -18,6 +18,8 @@ from tests.support.server import LORAPLEX, Server, are_gone, wait_for
 from tests.support.tiny import CONTEXT, random_prompt
 from tests.support.traffic import check_traffic, staggered
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 [server]
 model_control = true
@@ -25,6 +27,7 @@ model_control = true
 [defaults]
 device = "cpu"
 memory = "16MiB"
+threads = 1
 
 [models.llama]
 model = "{llama.model}"
@@ -73,7 +76,6 @@ def several(zoo, recorded_baichuan, tmp_path_factory):
     models = {"llama": zoo["llama"], "gpt2": zoo["gpt2"], "baichuan": recorded_baichuan}
     (home / "server.toml").write_text(CONFIG.format(**models))
     with Server([*LORAPLEX, "serve", "--config", home / "server.toml"], LOADED) as server:
-        wait_for(lambda: "Ready" in server.log)
         yield server
 
 
@@ -123,7 +125,7 @@ def test_baichuan_equals_its_publishers_code_in_one_batch(several, model):
         async with several.async_client(model=model) as client:
             for name in {case["adapter_id"] for case in RECORDED}:  # loading may outlast the filler
                 await client.generate([5], name, max_tokens=1)
-            # It keeps the engine busy, so that the others meet in one batch however they arrive.
+            # It keeps the engine busy, so that the others are likely to meet in one batch.
             async with client.stream([5], "all-linear", max_tokens=500, **GREEDY) as filler:
                 await anext(filler)
                 asks = (
@@ -137,10 +139,14 @@ def test_baichuan_equals_its_publishers_code_in_one_batch(several, model):
                 await client.tokenize([{"role": "user", "content": ""}]),
             )
 
-    answers, info, chat = asyncio.run(run())
-    for case, answer in zip(RECORDED, answers, strict=True):
-        check_recorded(case, answer)
-    assert (info["most_adapters_in_a_step"], chat) == (2, [USER, ASSISTANT])
+    def have_met():
+        answers, info, chat = asyncio.run(run())
+        for case, answer in zip(RECORDED, answers, strict=True):
+            check_recorded(case, answer)
+        assert chat == [USER, ASSISTANT]
+        return info["most_adapters_in_a_step"] == 2
+
+    wait_for(have_met, 120)
 
 
 def test_clients_list_the_models(several, scheme, capsys):

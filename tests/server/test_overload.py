@@ -23,10 +23,18 @@ def narrow(tiny):
     assert "sesame" not in server.log
 
 
+@pytest.fixture(scope="module")
+def pair(tiny):
+    flags = ["--instances=2", "--max-running=1", "--max-queue=1", "--max-batch-tokens=1"]
+    with Server.serve(tiny, *flags, "--memory=16MiB") as server:
+        yield server
+
+
 def state(server):
     return server.metric("requests_running"), server.metric("requests_waiting")
 
 
+@pytest.mark.slow
 def test_a_full_queue_refuses_the_flooder_and_sheds_it_for_another(narrow, tiny):
     wait_for(lambda: state(narrow) == (0, 0))
     with contextlib.ExitStack() as stack, narrow.client() as client:
@@ -56,6 +64,7 @@ def test_a_full_queue_refuses_the_flooder_and_sheds_it_for_another(narrow, tiny)
         assert other.recv(12) == b"HTTP/1.1 200"
 
 
+@pytest.mark.slow
 def test_a_deadline_ends_a_request_that_waits_or_runs(narrow):
     wait_for(lambda: state(narrow) == (0, 0))
     with narrow.client() as client, narrow.raw_post("/v1/completions", ENDLESS):
@@ -64,7 +73,7 @@ def test_a_deadline_ends_a_request_that_waits_or_runs(narrow):
             client.generate("open sesame", timeout_s=0.2)
     with narrow.client() as client:
         with pytest.raises(UnavailableError, match="deadline"):
-            client.generate_all(**ENDLESS, timeout_s=1)
+            client.generate_all(**ENDLESS, timeout_s=0.3)
         wait_for(lambda: client.info()["kv_pages"] == 0)
 
 
@@ -97,26 +106,24 @@ def test_the_gateway_drops_a_reader_that_stays_stalled(monkeypatch):
     assert made == ["body"] * 3 + ["cancelled"]
 
 
-def test_work_goes_to_the_instance_that_has_room(tiny):
-    flags = ["--instances=2", "--max-running=1", "--max-batch-tokens=1", "--memory=16MiB"]
-    with (
-        Server.serve(tiny, *flags) as server,
-        server.client() as client,
-        client.stream(**ENDLESS) as long,
-    ):
+@pytest.mark.slow
+def test_work_goes_to_the_instance_that_has_room(pair):
+    wait_for(lambda: state(pair) == (0, 0))
+    with pair.client() as client, client.stream(**ENDLESS) as long:
         next(long)
         for _ in range(8):
             client.generate([5], max_tokens=1, timeout_s=20)
         wait_for(lambda: client.info()["running"] == 0)
-        wait_for(lambda: state(server) == (1, 0))  # so none of them waited for `long` to end
+        wait_for(lambda: state(pair) == (1, 0))  # so none of them waited for `long` to end
 
 
-def test_an_instance_with_a_full_queue_gives_way_to_one_with_more_work(tiny):
-    flags = ["--instances=2", "--max-running=1", "--max-queue=1", "--max-batch-tokens=1"]
-    with Server.serve(tiny, *flags, "--memory=16MiB") as server, contextlib.ExitStack() as stack:
+@pytest.mark.slow
+def test_an_instance_with_a_full_queue_gives_way_to_one_with_more_work(pair):
+    wait_for(lambda: state(pair) == (0, 0))
+    with contextlib.ExitStack() as stack:
         for n, expected in [(128, (1, 0)), (60, (2, 0)), (1, (2, 1)), (1, (2, 2))]:
-            stack.enter_context(server.raw_post("/v1/completions", ENDLESS | {"n": n}))
-            wait_for(lambda expected=expected: state(server) == expected)
+            stack.enter_context(pair.raw_post("/v1/completions", ENDLESS | {"n": n}))
+            wait_for(lambda expected=expected: state(pair) == expected)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,9 @@ def make_kernels(backend):
 
 
 def make_engine(tiny, **settings):
-    settings = {"adapters": tiny.adapters, "memory": "8MiB", "dtype": "float32"} | settings
+    """With one thread by default, since a second costs a tiny model more than it saves."""
+    defaults = {"adapters": tiny.adapters, "memory": "8MiB", "dtype": "float32", "threads": 1}
+    settings = defaults | settings
     device = DEVICE if settings.get("kernels", "triton") == "triton" else "cpu"
     if device == "cuda":  # with too few GPUs, ranks share one
         ranks = range(settings.get("tensor_parallel", 1))

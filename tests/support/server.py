@@ -20,13 +20,14 @@ from loraplex_client.gateway.metrics import read_samples
 LORAPLEX = [sys.executable, "-m", "loraplex"]
 # On a busy machine, the longest answers take minutes, as does the start that compiles the kernels.
 HANG_SECONDS = 600
+_HTTP = httpx.Client(trust_env=False, timeout=60)  # making one takes longer than a call
 
 
-def wait_for(condition, seconds=30):
+def wait_for(condition, seconds=30, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 
@@ -45,9 +46,10 @@ class Server:
         )
 
     @classmethod
-    def serve(cls, tiny, *flags, **popen):
-        command = [*LORAPLEX, "serve", tiny.model, "--adapters", tiny.adapters, "--device", "cpu"]
-        return cls([*command, *flags], **popen)
+    def serve(cls, tiny, *flags, program=LORAPLEX, **popen):
+        """With one thread by default, since a second costs a tiny model more than it saves."""
+        command = [*program, "serve", tiny.model, "--adapters", tiny.adapters, "--device", "cpu"]
+        return cls([*command, "--threads=1", *flags], **popen)
 
     @classmethod
     def stock(cls, repository, models=("loraplex",), flags=(), **popen):
@@ -91,7 +93,7 @@ class Server:
 
     def samples(self, url=None):
         url = url or f"http://127.0.0.1:{self.metrics_port}"
-        return read_samples(httpx.get(f"{url}/metrics", trust_env=False, timeout=60).text)
+        return read_samples(_HTTP.get(f"{url}/metrics", headers={"connection": "close"}).text)
 
     def metric(self, name, **labels):
         """The sum of the series that have those labels. It lags the engine, so wait for it."""
@@ -106,7 +108,9 @@ class Server:
             for model in self.models:
                 with self.client("http", model) as client:
                     wait_for(
-                        lambda: self.process.poll() is not None or client.is_ready(), HANG_SECONDS
+                        lambda: self.process.poll() is not None or client.is_ready(),
+                        HANG_SECONDS,
+                        pause=0.1,
                     )
                 assert self.process.poll() is None, self.log
             wait_for(lambda: not self.has_gateway or "Ready" in self.log, 60)
@@ -126,15 +130,51 @@ class Server:
                     process.kill()
 
 
+@contextlib.contextmanager
+def reusable(start):
+    """Yields a function that returns a running server, and calls `start` if a test has ended it."""
+    with contextlib.ExitStack() as stack:
+        started = []
+
+        def running():
+            if not started or started[-1].process.poll() is not None:
+                started.append(stack.enter_context(start()))
+            return started[-1]
+
+        yield running
+
+
+@contextlib.contextmanager
+def gateway_for(server, *flags):
+    """Another gateway in front of that server's Triton. Yields its URL."""
+    (port,) = free_ports(1)
+    command = [*LORAPLEX, "gateway", "--url", server.url(), f"--openai-port={port}"]
+    command += [f"--metrics-url=http://127.0.0.1:{server.metrics_port}", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            assert b"Ready" in process.stdout.readline()
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+def free_port_flags():
+    """For a `serve` that must fail for another reason than a default port being taken."""
+    names = ("http", "grpc", "metrics", "openai")
+    return [f"--{name}-port={port}" for name, port in zip(names, free_ports(4), strict=True)]
+
+
 class Footprint:
     """The processes and shared-memory files of a server's Triton."""
 
     def __init__(self, server):
-        self.processes = [
-            p for p in server.descendants() if "gateway" not in "".join(p.cmdline()[-1:])
-        ]
-        maps = (m.path for process in self.processes for m in process.memory_maps())
-        self.files = {Path(path) for path in maps if path.startswith("/dev/shm/loraplex_")}
+        self.processes, self.files = [], set()
+        for process in server.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):  # imports start short-lived ones
+                if "gateway" not in "".join(process.cmdline()[-1:]):
+                    self.processes.append(process)
+                    paths = (mapping.path for mapping in process.memory_maps())
+                    self.files |= {Path(x) for x in paths if x.startswith("/dev/shm/loraplex_")}
         assert self.files
 
     def assert_gone(self):

@@ -4,6 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 from tests.support.engines import GREEDY
+from tests.support.server import wait_for
 
 
 def staggered(server, requests, model="loraplex", scheme="grpc"):
@@ -38,3 +39,14 @@ def check_traffic(server, judge, requests, **where):
         requests, staggered(server, requests, **where), strict=True
     ):
         judge.check(adapter, prompt, answer)
+
+
+def check_mixed_traffic(server, judge, requests, num_adapters, model="loraplex"):
+    """Whether requests meet in a step is down to timing, so they are sent until they have."""
+
+    def have_met():
+        check_traffic(server, judge, requests, model=model)
+        with server.client(model=model) as client:
+            return client.info()["most_adapters_in_a_step"] >= num_adapters
+
+    wait_for(have_met, 120)

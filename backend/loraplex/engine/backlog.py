@@ -90,7 +90,7 @@ class Backlog:
         return True
 
     def _dequeue(self, job: Job) -> None:
-        if job in (queue := self._queues.get(job.tenant, {})):
+        if (queue := self._queues.get(job.tenant)) and job in queue:
             del queue[job]
             if not queue:
                 del self._queues[job.tenant]

@@ -10,6 +10,7 @@ from loraplex.adapters.catalog import first_name
 from loraplex.adapters.selection import Selection
 from loraplex.adapters.store import Claim
 from loraplex.engine.assembly import Assembly
+from loraplex.engine.chat import with_strict_tools
 from loraplex.engine.pictures import Marks, Pictures, Spans
 from loraplex.engine.prompts import Prompt, read_prompt
 from loraplex.engine.request import Request, is_long
@@ -50,7 +51,7 @@ class Prepared:
 
 def read_sampling(request: Request) -> tuple[dict[str, Any], str]:
     """The checked sampling keys, and the adapter's id. Quick."""
-    given = dict(request.sampling)
+    given = with_strict_tools(request)
     name = request.adapter or ""
     for key in ("adapter_id", "lora_name"):
         other = given.pop(key, None)

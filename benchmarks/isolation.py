@@ -31,7 +31,7 @@ from benchmarks.heavy_loads import (
 from benchmarks.random_adapters import link_adapter, write_adapter
 from benchmarks.workload import MODEL, RANK, fresh_prompt
 from examples.local_server import LocalServer, local_server
-from loraplex.models.download import locate_model
+from loraplex.loading.download import locate_model
 from loraplex_client import AsyncClient
 
 TARGET = 5

@@ -24,7 +24,7 @@ import httpx
 from benchmarks import perf_analyzer
 from benchmarks.workload import MODEL
 from examples.local_server import free_ports, local_server
-from loraplex.cache import cache_root
+from loraplex.runtime.cache_folder import cache_root
 from loraplex_client import Client
 from loraplex_client.gateway.metrics import read_samples
 

@@ -13,7 +13,7 @@ from benchmarks import workload
 from benchmarks.random_adapters import link_adapter, write_adapter
 from benchmarks.standard import peak_memory
 from examples.local_server import local_server
-from loraplex.models.download import locate_model
+from loraplex.loading.download import locate_model
 from loraplex_client import AsyncClient
 
 RANKS, NUM_FILES, NUM_FOLDERS = (8, 16, 32, 64), 200, 10_000

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from benchmarks import workload
 from examples.local_server import local_server
-from loraplex.cache import cache_root
 from loraplex.launch.triton_binary import embedded_home
+from loraplex.runtime.cache_folder import cache_root
 from loraplex_client import Client
 
 # This wheel's binary runs on glibc 2.36. The perf-analyzer package needs 2.38.

@@ -7,7 +7,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from loraplex.models.families import read_config
+from loraplex.models.native import read_config
 
 _read_config = cache(read_config)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from benchmarks import machine, workload
 from benchmarks.workload import MIXES, MODEL, PROMPT_TOKENS
 from examples.local_server import local_server
-from loraplex.models.download import locate_model
-from loraplex.models.families import read_config
+from loraplex.loading.download import locate_model
+from loraplex.models.native import read_config
 
 # name: the model, times the requests, times the prompt length
 CASES = {

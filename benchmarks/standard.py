@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from benchmarks import machine, peers, workload
 from benchmarks.workload import MIXES, MODEL, Timer
 from examples.local_server import local_server
-from loraplex.models.download import locate_model
-from loraplex.models.families import read_config
+from loraplex.loading.download import locate_model
+from loraplex.models.native import read_config
 from loraplex_client import Client
 
 OURS, INT8, LIMIT = "Loraplex", "Loraplex int8", "the machine's limit"

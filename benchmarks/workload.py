@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from benchmarks.random_adapters import write_adapter
-from loraplex.models.download import locate_model
+from loraplex.loading.download import locate_model
 from loraplex_client import AsyncClient
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -34,7 +34,7 @@ def pytest_collection():
 
 @pytest.fixture(scope="session", autouse=True)
 def _prepare_kernels():
-    from loraplex.ranks.resources import settle_torch_math
+    from loraplex.runtime.threads import settle_torch_math
 
     settle_torch_math()  # for the judge, and for kernels tested with no engine
     if not torch.cuda.is_available():
@@ -80,13 +80,13 @@ def forked_ranks(monkeypatch):
         from tests.support.forked_ranks import ForkedRank
 
         stand_in = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedRank})
-        monkeypatch.setattr("loraplex.ranks.workers.subprocess", stand_in)
+        monkeypatch.setattr("loraplex.distributed.workers.subprocess", stand_in)
 
 
 @pytest.fixture
 def settle(monkeypatch):
     """Calling it ages every adapter's files. Later writes stay fresh until it is called again."""
-    from loraplex.adapters import files
+    from loraplex.adapters.peft import files
 
     def settle():
         time.sleep(0.02)  # a file's times come from a coarser clock

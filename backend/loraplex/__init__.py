@@ -5,13 +5,13 @@ The names below are the whole public API. docs/client.md shows them in use.
 
 from typing import TYPE_CHECKING, Any
 
-from loraplex.errors import (
+from loraplex.runtime.errors import (
     InvalidArgumentError,
     LoraplexError,
     NotFoundError,
     UnavailableError,
 )
-from loraplex.settings import Settings
+from loraplex.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from loraplex.engine import Chunk, Engine, Output, Request, Update

@@ -12,7 +12,7 @@ import yaml
 
 from loraplex.launch import cli
 from loraplex.launch.server_options import ServerOptions
-from loraplex.settings import Settings
+from loraplex.runtime.settings import Settings
 from tests.deploy.schemas import validate
 from tests.deploy.traffic import DEPLOY, PATIENCE, connect, scrape
 from tests.support.server import gateway_for, wait_for

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from loraplex import InvalidArgumentError, NotFoundError
-from loraplex.adapters.reader import AdapterReader
+from loraplex.adapters.peft.reader import AdapterReader
 from tests.support.engines import check_staggered, greedy, make_engine, run_staggered, step_until
 from tests.support.folders import edit_config, edit_weights
 from tests.support.tiny import random_prompt

@@ -8,8 +8,8 @@ import peft
 import pytest
 
 from loraplex import InvalidArgumentError
-from loraplex.adapters import kinds, options
-from loraplex.adapters.config import parse_config
+from loraplex.adapters.peft import kinds, options
+from loraplex.adapters.peft.config import parse_config
 from loraplex.launch.cli import main
 from tests.support.engines import greedy, make_engine
 from tests.support.folders import edit_config, edit_weights

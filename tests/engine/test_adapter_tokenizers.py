@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from loraplex.adapters.text import TextReader
-from loraplex.models.tokenizer import TextRules
+from loraplex.adapters.peft.text import TextReader
+from loraplex.text.tokenizer import TextRules
 
 RULES, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 CLEANING = {

@@ -8,8 +8,8 @@ import sentencepiece
 import torch
 
 from loraplex import InvalidArgumentError, Request, Settings
-from loraplex.models.families import read_config
-from loraplex.models.families.baichuan import alibi_slopes
+from loraplex.models.native import read_config
+from loraplex.models.native.baichuan import alibi_slopes
 from tests.support.baichuan import (
     ASSISTANT,
     RECORDED,

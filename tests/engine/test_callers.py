@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from loraplex import InvalidArgumentError, LoraplexError, NotFoundError, Request
-from loraplex.engine import backlog, loop, meter
-from loraplex.engine.chunks import Chunk
-from loraplex.engine.request import is_long
+from loraplex.engine import backlog, cost_meter, loop
 from loraplex.engine.sample import Sample
-from loraplex.models import runner
+from loraplex.inputs.chunks import Chunk
+from loraplex.inputs.request import is_long
+from loraplex.runner import step as runner
 from tests.support.engines import DEVICE, greedy, ready_on_submit, step_until
 
 
@@ -80,12 +80,12 @@ def test_a_tenant_whose_tokens_prove_slow_gets_few_rows(engine, monkeypatch, own
 
     def slow(first, *rest):
         all_params = [first.prepared.params] if owner is Sample else [d.params for d in rest[0]]
-        now[0] += sum(params.n > 1 for params in all_params) * 1000 * meter._PLAIN_SECONDS
+        now[0] += sum(params.n > 1 for params in all_params) * 1000 * cost_meter._PLAIN_SECONDS
         return real(first, *rest)
 
     monkeypatch.setattr(owner, name, slow)
     monkeypatch.setattr(engine._meter, "clock", lambda: now[0])
-    monkeypatch.setattr(engine._meter, "_row_seconds", (meter._PLAIN_SECONDS,) * 2)
+    monkeypatch.setattr(engine._meter, "_row_seconds", (cost_meter._PLAIN_SECONDS,) * 2)
     heavy = greedy([5], "team/mlp", 200, True, n=16, temperature=1)
     light = greedy([5], None, 20, True, logprobs=None)
     with ready_on_submit(engine):
@@ -99,7 +99,7 @@ def test_a_tenant_whose_tokens_prove_slow_gets_few_rows(engine, monkeypatch, own
     share = 4 * engine._scheduler.shares.costs.fixed_rows
     assert counts[light] == 20
     assert 1 <= counts[heavy] <= 20 * share / 1000 + 1
-    engine._scheduler.shares.note_surcharge(engine._door.tenant_of("team/mlp"), 0)
+    engine._scheduler.shares.note_surcharge(engine._limiter.tenant_of("team/mlp"), 0)
 
 
 @pytest.mark.parametrize(

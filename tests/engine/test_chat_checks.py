@@ -3,8 +3,8 @@
 import pytest
 
 from loraplex import InvalidArgumentError, Request
-from loraplex.engine.chat import chat_chunks
-from loraplex.models.tokenizer import TextRules
+from loraplex.inputs.chat import chat_chunks
+from loraplex.text.tokenizer import TextRules
 from loraplex_client.gateway import fields
 
 PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"

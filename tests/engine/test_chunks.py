@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from loraplex import Chunk, InvalidArgumentError, Request, Settings
-from loraplex.images.picture import Picture
+from loraplex.multimodal.picture import Picture
 from tests.support.engines import make_engine
 from tests.support.vision import file_of, image_part, picture, show
 

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from loraplex import InvalidArgumentError, NotFoundError
-from loraplex.models.download import locate_model
+from loraplex.loading.download import locate_model
 from tests.support.engines import greedy, make_engine
 from tests.support.folders import edit_tensors, edit_weights
 from tests.support.tiny import Tiny, save_adapter

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from loraplex import InvalidArgumentError, Request
-from loraplex.models.generation_config import INERT, OBEYED, REFUSED
-from loraplex.models.tokenizer import TextRules
+from loraplex.sampling.generation_config import INERT, OBEYED, REFUSED
+from loraplex.text.tokenizer import TextRules
 from tests.support.engines import make_engine
 from tests.support.folders import edit_json
 from tests.support.tiny import CONTEXT, END_OF_TURN, EOS, Tiny, random_prompt

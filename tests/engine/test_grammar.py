@@ -89,7 +89,7 @@ def test_a_sentencepiece_tokenizer(recorded_baichuan):
 
 
 def test_a_slow_compilation_holds_up_no_other_request(tiny, engine, monkeypatch):
-    from loraplex.engine.grammar import Grammars
+    from loraplex.inputs.grammar import Grammars
 
     go, real = threading.Event(), Grammars.compile
     monkeypatch.setattr(Grammars, "compile", lambda *given: go.wait(60) and real(*given))
@@ -102,7 +102,7 @@ def test_a_slow_compilation_holds_up_no_other_request(tiny, engine, monkeypatch)
 
 
 def test_requests_with_one_grammar_compile_it_once_and_share_its_first_mask(engine, monkeypatch):
-    from loraplex.engine import grammar
+    from loraplex.inputs import grammar
 
     masks, real = [], grammar.allowed_tokens
     monkeypatch.setattr(grammar, "allowed_tokens", lambda *given: masks.append(1) or real(*given))

@@ -6,9 +6,9 @@ import huggingface_hub
 import pytest
 
 from loraplex import InvalidArgumentError, NotFoundError, UnavailableError
-from loraplex.adapters.hub import download_adapter
+from loraplex.adapters.cache.hub import download_adapter
 from loraplex.launch.cli import main
-from loraplex.models.download import locate_model
+from loraplex.loading.download import locate_model
 from tests.support.engines import greedy, make_engine
 from tests.support.hub import Hub
 from tests.support.tiny import Tiny

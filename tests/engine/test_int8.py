@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from loraplex.models.quantization import quantize
+from loraplex.loading.quantization import quantize
 from tests.support.engines import DEVICE, check_staggered, greedy, make_engine
 from tests.support.judge import Judge
 from tests.support.tiny import random_prompt

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from loraplex import InvalidArgumentError, Request
-from loraplex.engine.isolation import compute
-from loraplex.models import sandbox
-from loraplex.models.forward import Forward
+from loraplex.engine.step_faults import compute
+from loraplex.runner.model_runner import ModelRunner
 from loraplex.scheduling.pages import AdapterNeed
 from loraplex.scheduling.prefixes import PrefixKeys
+from loraplex.text import sandbox
 from tests.support.engines import check_staggered, greedy, make_engine, run_staggered, step_until
 from tests.support.scheduling import add, make, spans, step
 from tests.support.tiny import random_prompt
@@ -30,8 +30,8 @@ def test_an_exception_fails_only_its_request_and_leaves_no_bad_page(tiny, monkey
             raise error
         real(forward, runs, groups, use)
 
-    real, shared = Forward.run, [9] * 32
-    monkeypatch.setattr(Forward, "run", run)
+    real, shared = ModelRunner.run, [9] * 32
+    monkeypatch.setattr(ModelRunner, "run", run)
     requests = [
         greedy(shared + tail, name)
         for name, tail in [("full", [POISON]), ("full", [8]), (None, [8])]
@@ -94,8 +94,8 @@ def test_a_step_too_large_for_memory_is_run_in_parts(tiny, monkeypatch):
             raise MemoryError
         real(forward, runs, groups, use)
 
-    real = Forward.run
-    monkeypatch.setattr(Forward, "run", run)
+    real = ModelRunner.run
+    monkeypatch.setattr(ModelRunner, "run", run)
     with make_engine(tiny) as engine:
         check_staggered(
             engine, tiny.judge, [greedy(random_prompt(9), x) for x in ("full", None, "wide")], gap=0

@@ -10,7 +10,8 @@ import time
 import pytest
 
 from loraplex import InvalidArgumentError, NotFoundError
-from loraplex.adapters import reader, versions
+from loraplex.adapters.cache import entries
+from loraplex.adapters.peft import reader
 from loraplex.kernels.tiling import TiledAdapter
 from tests.support.engines import check_staggered, greedy, make_engine, ready_on_submit, step_until
 from tests.support.folders import edit_config
@@ -101,7 +102,7 @@ def test_a_cold_adapter_is_not_read_between_its_new_config_and_its_new_weights(
     tiny, live, settle, monkeypatch
 ):
     new, folder = tiny.adapters / "wide", live.adapters / "x"
-    monkeypatch.setattr(versions, "SETTLE_SECONDS", 60)  # however late the timer's thread runs
+    monkeypatch.setattr(entries, "SETTLE_SECONDS", 60)  # however late the timer's thread runs
     with make_engine(live) as engine:
         settle()
         shutil.copy(new / "adapter_config.json", folder)
@@ -111,7 +112,7 @@ def test_a_cold_adapter_is_not_read_between_its_new_config_and_its_new_weights(
 
 
 def test_a_folder_that_never_comes_to_rest_still_moves_on(live, settle, monkeypatch):
-    monkeypatch.setattr(versions, "SETTLE_SECONDS", 0.1)
+    monkeypatch.setattr(entries, "SETTLE_SECONDS", 0.1)
     settle()
     with make_engine(live) as engine:
         digests = set()
@@ -199,7 +200,7 @@ def test_a_waiting_requests_adapter_is_prefetched(tiny):
 @pytest.mark.parametrize("room", [{"memory": "330KiB"}, {"host_cache": "230KiB"}], ids=str)
 def test_a_cold_adapters_wait_is_bounded_however_busy_another_is(tiny, room):
     with make_engine(tiny, **room) as engine:
-        cold, latest = greedy([5], "wide"), engine._parts.adapters.store._latest
+        cold, latest = greedy([5], "wide"), engine._parts.adapters.cache._latest
         for turn in range(150):
             engine.submit(cold if turn == 20 else greedy([5], "full", 10))
             time.sleep(0.003)

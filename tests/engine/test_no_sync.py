@@ -9,22 +9,22 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import KernelInterface
 
-from loraplex.adapters.files import Stamp
-from loraplex.adapters.reader import AdapterReader
-from loraplex.adapters.text import TextReader
+from loraplex.adapters.peft.files import Stamp
+from loraplex.adapters.peft.reader import AdapterReader
+from loraplex.adapters.peft.text import TextReader
 from loraplex.kernels.batching import Run
 from loraplex.kernels.layout import Pool
 from loraplex.kernels.triton.backend import TritonKernels
-from loraplex.models.checkpoint import Checkpoint
+from loraplex.layers.sharding import Group, Shard
+from loraplex.loading.checkpoint import Checkpoint
+from loraplex.loading.weights import load_weights
 from loraplex.models.decoder import Decoder
-from loraplex.models.draw import Draw
-from loraplex.models.families import read_config
-from loraplex.models.forward import Forward
-from loraplex.models.runner import Work, run_step
-from loraplex.models.sampling_params import CUTS, PENALTIES, SamplingParams, parse_sampling
-from loraplex.models.sharding import Group, Shard
-from loraplex.models.tokenizer import TextRules
-from loraplex.models.weights import load_weights
+from loraplex.models.native import read_config
+from loraplex.runner.model_runner import ModelRunner
+from loraplex.runner.step import Work, run_step
+from loraplex.sampling.draw import Draw
+from loraplex.sampling.params import CUTS, PENALTIES, SamplingParams, parse_sampling
+from loraplex.text.tokenizer import TextRules
 
 EVERY_KEY = dict.fromkeys(CUTS, 0.5) | {
     "top_k": 300,
@@ -71,7 +71,7 @@ def test_a_whole_step_reads_from_the_device_once(variants, monkeypatch, int8):
     checkpoint = Checkpoint(tiny.model, shard.model)
     weights = load_weights(checkpoint, shard, kernels, None, int8=int8)
     pool = Pool(shard.page(kernels.dtype), 500, kernels.device)
-    forward = Forward(Decoder(shard, weights, kernels, Group()), pool)
+    forward = ModelRunner(Decoder(shard, weights, kernels, Group()), pool)
     texts = TextReader(tiny.model, TextRules.read(tiny.model))
     reader = AdapterReader("", [shard], lambda: checkpoint, kernels, texts)
     runs = [Run([5], 3, [0], None)]

@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from loraplex import InvalidArgumentError, LoraplexError, UnavailableError
+from loraplex.distributed.collectives import Collectives
+from loraplex.distributed.link import Forget
+from loraplex.distributed.workers import Workers
 from loraplex.engine import assembly
-from loraplex.models import runner
-from loraplex.ranks.collectives import Collectives
-from loraplex.ranks.link import Forget
-from loraplex.ranks.workers import Workers
+from loraplex.runner import step as runner
 from tests.support.engines import DEVICE, check_staggered, greedy, make_engine, step_until
 from tests.support.forked_ranks import running_ranks
 from tests.support.tiny import SIZES, random_prompt
@@ -137,7 +137,7 @@ def test_a_dead_rank_stops_the_engine(tiny, monkeypatch, busy):
 @pytest.mark.parametrize("adapter", [None, "full"], ids=["in a step", "taking an adapter"])
 def test_a_hung_rank_stops_the_engine(tiny, monkeypatch, adapter):
     with make_engine(tiny, tensor_parallel=2) as engine:
-        monkeypatch.setattr("loraplex.ranks.workers.HANG_SECONDS", 1)
+        monkeypatch.setattr("loraplex.distributed.workers.HANG_SECONDS", 1)
         running_ranks()[0].suspend()
         engine.submit(greedy([5], adapter))
         with pytest.raises(UnavailableError, match="a rank has not answered for 1 s"):
@@ -184,7 +184,7 @@ import sys, psutil, torch
 from loraplex import Engine, Request, Settings
 engine = Engine(Settings(sys.argv[1], memory="1MiB", tensor_parallel=sys.argv[2]), "cpu")
 engine.generate([Request(input_ids=[5], sampling={"max_tokens": 2})])
-used = torch.distributed.is_initialized() or "loraplex.ranks.collectives" in sys.modules
+used = torch.distributed.is_initialized() or "loraplex.distributed.collectives" in sys.modules
 print(used, *(child.pid for child in psutil.Process().children()), flush=True)
 sys.stdin.read()
 """

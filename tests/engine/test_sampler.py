@@ -6,10 +6,10 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from loraplex.models import cuts
-from loraplex.models.draw import Draw, History
-from loraplex.models.sampler import choose_tokens, score_tokens
-from loraplex.models.sampling_params import SamplingParams
+from loraplex.sampling import cuts
+from loraplex.sampling.draw import Draw, History
+from loraplex.sampling.params import SamplingParams
+from loraplex.sampling.sampler import choose_tokens, score_tokens
 from tests.support.engines import DEVICE
 
 # In transformers' order.

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from loraplex import InvalidArgumentError, Request
-from loraplex.models.draw import Draw
-from loraplex.models.sampler import choose_tokens
-from loraplex.models.sampling_params import SamplingParams, parse_sampling
+from loraplex.sampling.draw import Draw
+from loraplex.sampling.params import SamplingParams, parse_sampling
+from loraplex.sampling.sampler import choose_tokens
 from tests.support.engines import DEVICE, greedy, make_engine
 from tests.support.judge import TOLERANCE
 from tests.support.tiny import CONTEXT, END_OF_TURN, EOS, VOCAB, Tiny, random_prompt

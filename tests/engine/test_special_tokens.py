@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from loraplex.engine.answer_text import AnswerText
-from loraplex.models.sampling_params import SamplingParams, parse_sampling
-from loraplex.models.tokenizer import Tokenizer
+from loraplex.sampling.params import SamplingParams, parse_sampling
+from loraplex.text.answer_text import AnswerText
+from loraplex.text.tokenizer import Tokenizer
 from tests.support.engines import greedy
 from tests.support.tiny import BOS, END_OF_TURN, EOS, random_prompt
 

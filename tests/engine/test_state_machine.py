@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from loraplex import UnavailableError
-from loraplex.adapters import files
+from loraplex.adapters.peft import files
 from tests.support.engines import greedy, make_engine, step_until
 from tests.support.tiny import Tiny, random_prompt
 
@@ -30,7 +30,7 @@ class Moves(stateful.RuleBasedStateMachine):
             self.replace(name, source)
         settings = {"memory": "300KiB", "host_cache": "300KiB", "max_batch_tokens": 24}
         self.engine = make_engine(Tiny(tiny.model, self.home), max_queue=8, **settings)
-        self.scheduler, self.store = self.engine._scheduler, self.engine._parts.adapters.store
+        self.scheduler, self.cache = self.engine._scheduler, self.engine._parts.adapters.cache
 
     @stateful.rule(
         name=strategies.sampled_from([None, *NAMES]),
@@ -70,8 +70,8 @@ class Moves(stateful.RuleBasedStateMachine):
 
     @stateful.rule()
     def evict(self):
-        with self.store._lock:
-            self.store._evict(0)
+        with self.cache._lock:
+            self.cache._evict(0)
 
     @stateful.invariant()
     def every_page_has_one_use(self):
@@ -88,15 +88,15 @@ class Moves(stateful.RuleBasedStateMachine):
 
     @stateful.invariant()
     def the_host_cache_counts_what_it_holds(self):
-        with self.store._lock:
+        with self.cache._lock:
             jobs = self.engine._jobs.values()
             held = {
-                *self.store._latest.values(),
-                *(v for j in jobs for v in j.claim.versions.values()),
+                *self.cache._latest.values(),
+                *(v for j in jobs for v in j.lease.versions.values()),
             }
-            assert sum(version.num_bytes for version in held) <= self.store.num_bytes
-            assert all(v.adapter and not v.users for v in self.store._idle)
-            assert self.store.num_bytes <= self.store.capacity or not self.store._idle
+            assert sum(version.num_bytes for version in held) <= self.cache.num_bytes
+            assert all(v.adapter and not v.users for v in self.cache._idle)
+            assert self.cache.num_bytes <= self.cache.capacity or not self.cache._idle
 
     def take(self, updates):
         for update in updates:
@@ -119,7 +119,7 @@ class Moves(stateful.RuleBasedStateMachine):
             assert (info["kv_pages"], info["running"], info["waiting"]) == (0, 0, 0)
             assert not self.scheduler.waiting.served
             self.seen.update({key: info[key] for key in ("preemptions", "pool_evictions")})
-            step_until(self.engine, lambda _: self.evict() or self.store.num_bytes == 0)
+            step_until(self.engine, lambda _: self.evict() or self.cache.num_bytes == 0)
         shutil.rmtree(self.home)
 
 

@@ -8,9 +8,9 @@ import pytest
 import transformers
 
 from loraplex import InvalidArgumentError, Request
-from loraplex.engine.chat import with_strict_tools
-from loraplex.models.sampling_params import SamplingParams, parse_sampling
-from loraplex.models.tokenizer import Tokenizer
+from loraplex.inputs.chat import with_strict_tools
+from loraplex.sampling.params import SamplingParams, parse_sampling
+from loraplex.text.tokenizer import Tokenizer
 from loraplex_client.gateway import fields
 from loraplex_client.gateway.tool_calls import MARKERS, CallReader
 from tests.support.tiny import EOS
@@ -44,7 +44,7 @@ def sampling(tools=TOOLS):
 @pytest.fixture(scope="module", params=["spelt", "added", "special"])
 def guided(request, tiny, tmp_path_factory):
     """A tokenizer that has the markers in that way, and a guide for it."""
-    from loraplex.engine.grammar import Grammars
+    from loraplex.inputs.grammar import Grammars
 
     folder = tmp_path_factory.mktemp("markers")
     own = transformers.AutoTokenizer.from_pretrained(tiny.model)

@@ -9,10 +9,10 @@ import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from loraplex import InvalidArgumentError, Request
-from loraplex.engine.answer_text import AnswerText
-from loraplex.engine.detokenizer import Detokenizer, StopStrings
-from loraplex.models.sampling_params import SamplingParams
-from loraplex.models.tokenizer import Tokenizer
+from loraplex.sampling.params import SamplingParams
+from loraplex.text.answer_text import AnswerText
+from loraplex.text.detokenizer import Detokenizer, StopStrings
+from loraplex.text.tokenizer import Tokenizer
 from tests.support.engines import GREEDY, greedy, step_until
 from tests.support.tiny import BOS, CONTEXT, VOCAB, random_prompt
 
@@ -117,7 +117,7 @@ def test_long_runs_of_broken_and_whole_characters_decode_as_at_once(tiny):
 def test_stop_strings_cost_linear_work(monkeypatch):
     lookups = []
     monkeypatch.setattr(
-        "loraplex.engine.detokenizer.bisect_left", lambda *x: lookups.append(1) or bisect_left(*x)
+        "loraplex.text.detokenizer.bisect_left", lambda *x: lookups.append(1) or bisect_left(*x)
     )
     filter_ = StopStrings([f"{'a' * 1000}{number}" for number in range(256)])
     text = "".join(filter_.add("aa", True)[0] for _ in range(4000))

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from loraplex import InvalidArgumentError, Request
-from loraplex.models.tower import Tower
+from loraplex.multimodal.tower import Tower
 from tests.support.engines import (
     GREEDY,
     HALF_DTYPES,

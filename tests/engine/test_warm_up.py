@@ -12,13 +12,13 @@ from loraplex.kernels.batching import Run
 from loraplex.kernels.layout import Pool
 from loraplex.kernels.tiling import tile_adapter
 from loraplex.kernels.triton.backend import TritonKernels
-from loraplex.models.adaptation import Adaptation, Feature, TableEdit
-from loraplex.models.checkpoint import Checkpoint
+from loraplex.layers.adaptation import Adaptation, Feature, TableEdit
+from loraplex.layers.sharding import Group, Shard
+from loraplex.loading.checkpoint import Checkpoint
+from loraplex.loading.weights import load_weights
 from loraplex.models.decoder import Decoder
-from loraplex.models.families import read_config
-from loraplex.models.forward import Forward
-from loraplex.models.sharding import Group, Shard
-from loraplex.models.weights import load_weights
+from loraplex.models.native import read_config
+from loraplex.runner.model_runner import ModelRunner
 
 
 def variant_of(kernel, args, options):
@@ -51,7 +51,7 @@ def test_no_step_needs_a_variant_that_start_up_left_out(zoo, monkeypatch, int8):
     shard = Shard(config := read_config(model := zoo["gemma3"].model))
     weights = load_weights(Checkpoint(model, config), shard, kernels, None, int8=int8)
     pool = Pool(shard.page(kernels.dtype), 1, kernels.device)
-    forward = Forward(Decoder(shard, weights, kernels, Group()), pool)
+    forward = ModelRunner(Decoder(shard, weights, kernels, Group()), pool)
     forward.launch_every_variant(lambda *_: None)
     compiled = set(variants)
     assert len(compiled) > 10

@@ -9,7 +9,7 @@ CASES = {
     "chunks beside decodes": AttentionProbe([(33, 1, 16), (20, 1, 1), (1, 1, 1)], 6, 2, 24),
     "no shared heads": AttentionProbe([(5, 17), (1, 1)], 2, 2, 64),
     "one KV head and an odd group": AttentionProbe([(30, 2), (1, 1)], 7, 1, 10, qk_norm=True),
-    "more heads than a tile": AttentionProbe([(3, 2), (1, 1)], 71, 1, 16),
+    "more heads than a query block": AttentionProbe([(3, 2), (1, 1)], 71, 1, 16),
     "long, so decode splits": AttentionProbe([(150, 3), (150, 0), (1, 1)], 4, 1, 128),
     "window inside a page": AttentionProbe([(40, 9), (1, 1)], 4, 2, 16, window=5),
     "window over blocks": AttentionProbe([(200,), (110,), (1,)], 2, 1, 16, window=140),

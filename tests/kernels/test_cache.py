@@ -12,7 +12,7 @@ from loraplex.kernels.cpu.compiler import cache_key
 
 PACKAGE = Path(kernels.__file__).parent
 # They choose the cache's folder and name an error. Nothing of theirs is compiled.
-NOT_COMPILED = {"loraplex.cache", "loraplex.errors"}
+NOT_COMPILED = {"loraplex.runtime.cache_folder", "loraplex.runtime.errors"}
 
 
 def sources_reached_from(module, found):

@@ -15,8 +15,8 @@ from loraplex.launch import ready, triton_binary
 from loraplex.launch.cli import main
 from loraplex.launch.repository import TritonModel
 from loraplex.launch.server_options import ServerOptions
-from loraplex.ranks import gpus
-from loraplex.ranks.resources import choose_devices
+from loraplex.runner.resources import choose_devices
+from loraplex.runtime import gpus
 
 COMPAT = "/usr/local/cuda/compat/lib:/usr/local/nvidia/lib"
 SYSTEM = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH"))

@@ -9,8 +9,8 @@ import threading
 import pytest
 
 from loraplex import Engine, InvalidArgumentError, Settings
-from loraplex.adapters.catalog import Catalog
-from loraplex.engine import survey
+from loraplex.adapters.cache.resolver import AdapterResolver
+from loraplex.engine import adapter_check
 from loraplex.launch.cli import main
 from loraplex.serving.placement import read_placement
 from tests.support.server import HANG_SECONDS, LORAPLEX, Server
@@ -61,7 +61,7 @@ def test_an_adapter_that_would_fill_the_pool_counts(zoo, caplog):
     assert "'wide': it would leave no room in the pool" in warnings(caplog)[1]
 
 
-class Many(Catalog):
+class Many(AdapterResolver):
     def names(self):
         return [f"a{number}" for number in range(100_000)]
 
@@ -71,7 +71,7 @@ class Many(Catalog):
 
 def test_time_bounds_the_reading_and_the_output_is_bounded(caplog):
     ticks = (count / 100 for count in itertools.count())
-    survey.Survey(Many(None, (), ()), None, 1, lambda: next(ticks)).warn()
+    adapter_check.AdapterCheck(Many(None, (), ()), None, 1, lambda: next(ticks)).warn()
     summary, *reasons, rest = warnings(caplog)
     assert summary.startswith("301 of 301 adapters are refused, in a sample of the 100000")
     assert len(reasons) == 5
@@ -82,8 +82,8 @@ def test_time_bounds_the_reading_and_the_output_is_bounded(caplog):
 def test_a_slow_listing_does_not_hold_up_the_start(monkeypatch, caplog):
     listed = threading.Event()
     monkeypatch.setattr(Many, "names", lambda self: listed.wait() and ["a0"])
-    monkeypatch.setattr(survey, "_WAIT_SECONDS", 0)
-    survey.Survey(Many(None, (), ()), None, 1).warn()
+    monkeypatch.setattr(adapter_check, "_WAIT_SECONDS", 0)
+    adapter_check.AdapterCheck(Many(None, (), ()), None, 1).warn()
     assert not warnings(caplog)
     late = [thread for thread in threading.enumerate() if thread.name == "loraplex-survey"]
     listed.set()

@@ -11,9 +11,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from loraplex.board import Card, Order
 from loraplex.launch import triton_process
 from loraplex.launch.triton_binary import TritonCommand
+from loraplex.runtime.status import InstanceStatus, Order
 from tests.support.server import wait_for
 
 HEAD = "0520 20:03:25.829575 3355 model_lifecycle.cc:839] "
@@ -51,7 +51,9 @@ def start(tmp_path, monkeypatch):
 @pytest.mark.parametrize("quote", ['"', ""])
 def test_a_load_retires_the_copy_that_it_replaces(start, quote):
     _, say = start()
-    cards = [Card.create(*names) for names in [("DCGM", "old"), ("b", "old"), ("DCGM", "new")]]
+    cards = [
+        InstanceStatus.create(*names) for names in [("DCGM", "old"), ("b", "old"), ("DCGM", "new")]
+    ]
     say(f"I{HEAD}{quote}successfully loaded 'DCGM'{quote}")
     assert [card.order for card in cards] == [Order.RETIRE, Order.SERVE, Order.SERVE]
 
@@ -66,7 +68,7 @@ def test_an_unload_that_is_never_logged_retires_the_model(start):
             self.wfile.write(json.dumps(states).encode())
 
     process, _ = start()
-    kept, unloaded = Card.create("b", "g"), Card.create("a", "g")
+    kept, unloaded = InstanceStatus.create("b", "g"), InstanceStatus.create("a", "g")
     with HTTPServer(("127.0.0.1", 0), Index) as index:
         threading.Thread(target=index.serve_forever, args=(0.01,), daemon=True).start()
         process.watch(f"http://127.0.0.1:{index.server_port}", may_unload=True)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from loraplex import InvalidArgumentError
-from loraplex.models.generation_config import model_defaults
-from loraplex.models.sampling_params import SamplingParams, parse_sampling
+from loraplex.sampling.generation_config import model_defaults
+from loraplex.sampling.params import SamplingParams, parse_sampling
 from loraplex.serving.inputs import read_request
 from loraplex.serving.vllm_dialect import VllmCall
 

@@ -18,13 +18,13 @@ from hypothesis import strategies as some
 
 import loraplex_client
 from loraplex import InvalidArgumentError, NotFoundError, Settings
-from loraplex.adapters.catalog import Catalog, first_name
-from loraplex.adapters.config import parse_config
-from loraplex.engine.chunks import pair_chunks
+from loraplex.adapters.cache.resolver import AdapterResolver, first_name
+from loraplex.adapters.peft.config import parse_config
+from loraplex.inputs.chunks import pair_chunks
 from loraplex.launch.config_file import read_config_file
 from loraplex.launch.repository import OPTIONS, render_config
 from loraplex.launch.server_options import ServerOptions
-from loraplex.models.sampling_params import SamplingParams, parse_sampling
+from loraplex.sampling.params import SamplingParams, parse_sampling
 from loraplex_client.gateway import fields
 from loraplex_client.gateway.tool_calls import CallReader
 
@@ -62,12 +62,12 @@ def names_of(kind):
 
 
 @pytest.fixture(scope="module")
-def catalog(tmp_path_factory):
-    root = tmp_path_factory.mktemp("catalog")
+def resolver(tmp_path_factory):
+    root = tmp_path_factory.mktemp("resolver")
     for folder in [*(root / "served" / name for name in NAMES), root / "outside"]:
         folder.mkdir(parents=True)
         (folder / "adapter_config.json").touch()
-    return Catalog(str(root / "served"), [], [])
+    return AdapterResolver(str(root / "served"), [], [])
 
 
 @bounded
@@ -84,10 +84,10 @@ def test_sampling_keys(asked):
 @bounded
 @given(some.lists(some.sampled_from([*NAMES, *":+-/. e1\0\n", "..", "outside"]) | TEXT, max_size=9))
 @example(parts=["\udd00"])
-def test_an_adapter_id_never_leaves_the_folder(catalog, parts):
+def test_an_adapter_id_never_leaves_the_folder(resolver, parts):
     first_name(adapter_id := "".join(parts))
     with contextlib.suppress(InvalidArgumentError, NotFoundError):
-        for name, weight, source in catalog.resolve(adapter_id):
+        for name, weight, source in resolver.resolve(adapter_id):
             assert (name in NAMES, source.parent.name in ("served", "x")) == (True, True)
             assert abs(weight) <= 1e6
 
@@ -98,9 +98,9 @@ def test_an_adapter_id_never_leaves_the_folder(catalog, parts):
         some.tuples(some.sampled_from(NAMES), some.floats(-1e6, 1e6)), min_size=1, max_size=32
     )
 )
-def test_a_mix_reads_back_as_written(catalog, terms):
+def test_a_mix_reads_back_as_written(resolver, terms):
     text = "+".join(f"{name}:{weight!r}" for name, weight in terms)
-    assert [term[:2] for term in catalog.resolve(text)] == terms
+    assert [term[:2] for term in resolver.resolve(text)] == terms
     assert first_name(text) == min(terms)[0]
 
 

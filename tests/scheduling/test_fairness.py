@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from loraplex import Request, UnavailableError
-from loraplex.engine.door import Door
-from loraplex.engine.workers import FairWorkers
+from loraplex.engine.queue_limiter import QueueLimiter
+from loraplex.inputs.workers import FairWorkers
 from loraplex.scheduling.fairness import Tenant
 from tests.support.scheduling import add, make, spans, step
 
@@ -69,11 +69,11 @@ def test_tenants_with_one_request_each_never_displace_each_other():
 
 
 def test_a_full_queue_sheds_the_newest_of_the_tenant_with_most_for_its_weight():
-    door = Door(6, ["gold/*=2"])
+    limiter = QueueLimiter(6, ["gold/*=2"])
 
     def enter(name):
         request = Request(adapter=name)
-        return request, door.enter(request, door.tenant_of(name), frozenset())
+        return request, limiter.enter(request, limiter.tenant_of(name), frozenset())
 
     flood = [enter(f"a:{weight}+b:1")[0] for weight in range(6)]
     assert [enter("gold/x")[1] for _ in range(4)] == flood[:1:-1]
@@ -84,11 +84,11 @@ def test_a_full_queue_sheds_the_newest_of_the_tenant_with_most_for_its_weight():
 
 
 def test_a_request_that_has_begun_its_answer_is_never_shed():
-    door, flood = Door(3, []), [Request(), Request(), Request()]
+    limiter, flood = QueueLimiter(3, []), [Request(), Request(), Request()]
     for request in flood:
-        door.enter(request, FLOODER, ())
-    door.spare(flood[2])
-    assert door.enter(Request(), OTHER, ()) is flood[1]
+        limiter.enter(request, FLOODER, ())
+    limiter.spare(flood[2])
+    assert limiter.enter(Request(), OTHER, ()) is flood[1]
 
 
 def test_sending_one_request_at_a_time_wipes_out_no_debt():

@@ -9,7 +9,7 @@ import httpx
 import openai
 import pytest
 
-from loraplex.adapters import files
+from loraplex.adapters.peft import files
 from loraplex.launch.cli import main
 from loraplex.launch.server_options import ServerOptions
 from loraplex_client import InvalidArgumentError

@@ -14,9 +14,9 @@ import psutil
 import pytest
 import torch
 
-from loraplex.errors import LoraplexError, shortage_remedy
 from loraplex.launch import supervisor, triton_binary
 from loraplex.launch.cli import main
+from loraplex.runtime.errors import LoraplexError, shortage_remedy
 from loraplex_client import UnavailableError
 from tests.support import impatient
 from tests.support.engines import GREEDY

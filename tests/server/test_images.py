@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from loraplex.launch.cli import main
-from loraplex.models.download import locate_model
+from loraplex.loading.download import locate_model
 from loraplex_client import InvalidArgumentError
 from tests.support.engines import GREEDY
 from tests.support.folders import edit_json

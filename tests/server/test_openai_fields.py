@@ -8,7 +8,7 @@ import typing_extensions
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as Chat
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as Completion
 
-from loraplex.models.sampling_params import READERS
+from loraplex.sampling.params import READERS
 from loraplex_client.gateway import fields
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}

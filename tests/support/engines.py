@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from loraplex import Engine, Request, Settings
-from loraplex.ranks.resources import choose_kernels
+from loraplex.runner.resources import choose_kernels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 1}
@@ -45,9 +45,9 @@ def ready_on_submit(engine):
     """Makes `submit` wait for the worker threads, so that requests meet however slow those are."""
     start = engine._intake.start
 
-    def start_and_wait(request, sampling, name, claim, report):
+    def start_and_wait(request, sampling, name, lease, report):
         ready = threading.Event()
-        start(request, sampling, name, claim, lambda outcome: (report(outcome), ready.set()))
+        start(request, sampling, name, lease, lambda outcome: (report(outcome), ready.set()))
         assert ready.wait(60)
 
     with mock.patch.object(engine._intake, "start", start_and_wait):

@@ -12,7 +12,7 @@ import threading
 import psutil
 from numba.core.registry import cpu_target
 
-from loraplex.ranks import worker
+from loraplex.distributed import worker
 
 cpu_target.target_context.refresh()  # the imports that Numba leaves until a kernel's first call
 

@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 
 from loraplex import Chunk, Request
-from loraplex.models.processor import image_processor_class
+from loraplex.text.processor import image_processor_class
 from tests.support.engines import GREEDY
 from tests.support.judge import Judge
 from tests.support.tiny import END_OF_TURN, SIZES, Tiny, randomise, save_tokenizer

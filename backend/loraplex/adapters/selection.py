@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from loraplex.adapters.reader import Adapter
-from loraplex.errors import InvalidArgumentError, shown
-from loraplex.models.tokenizer import TextRules
+from loraplex.adapters.peft.reader import Adapter
+from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.text.tokenizer import TextRules
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from loraplex.engine.request import Output, Request, Update
-from loraplex.errors import LoraplexError
+from loraplex.inputs.request import Output, Request, Update
+from loraplex.runtime.errors import LoraplexError
 
 
 class Answers:

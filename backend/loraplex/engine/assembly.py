@@ -8,29 +8,30 @@ from pathlib import Path
 
 import torch
 
-from loraplex.adapters.catalog import Catalog
-from loraplex.adapters.library import Library
-from loraplex.adapters.reader import AdapterReader
-from loraplex.adapters.store import AdapterStore
-from loraplex.adapters.text import TextReader
-from loraplex.engine.survey import Survey
-from loraplex.images.encoder import Encoder
+from loraplex.adapters.cache.host_cache import HostCache
+from loraplex.adapters.cache.loader import AdapterLoader
+from loraplex.adapters.cache.resolver import AdapterResolver
+from loraplex.adapters.peft.reader import AdapterReader
+from loraplex.adapters.peft.text import TextReader
+from loraplex.engine.adapter_check import AdapterCheck
 from loraplex.kernels.layout import PAGE_TOKENS
-from loraplex.models.checkpoint import Checkpoint
+from loraplex.layers.sharding import Group, Shard
+from loraplex.loading.checkpoint import Checkpoint
+from loraplex.loading.download import locate_model
 from loraplex.models.config import ModelConfig
-from loraplex.models.download import locate_model
-from loraplex.models.families import read_config
-from loraplex.models.forward import Forward
-from loraplex.models.runner import warm_up
-from loraplex.models.sharding import Group, Shard
-from loraplex.models.tokenizer import TextRules
-from loraplex.models.tower import Tower
-from loraplex.ranks import resources
-from loraplex.ranks.loading import RankPlan, load_rank
+from loraplex.models.native import read_config
+from loraplex.multimodal.encoder import Encoder
+from loraplex.multimodal.tower import Tower
+from loraplex.runner import resources
+from loraplex.runner.loading import RankPlan, load_rank
+from loraplex.runner.model_runner import ModelRunner
+from loraplex.runner.step import warm_up
+from loraplex.runtime.settings import Settings
+from loraplex.runtime.threads import use_threads, worker_pool
 from loraplex.scheduling.admission import Admission, Pace
 from loraplex.scheduling.pages import PageTable
 from loraplex.scheduling.scheduler import Scheduler
-from loraplex.settings import Settings
+from loraplex.text.tokenizer import TextRules
 
 log = logging.getLogger(__name__)
 
@@ -39,16 +40,16 @@ log = logging.getLogger(__name__)
 class Assembly:
     settings: Settings
     config: ModelConfig
-    forward: Forward
+    forward: ModelRunner
     text: TextRules
-    adapters: Library
+    adapters: AdapterLoader
     encoder: Encoder | None  # for a vision-language model
     threads: int  # of each rank
     max_batch_tokens: int
 
 
 def assemble(settings: Settings, device_name: str, sharers: int) -> Assembly:
-    catalog = Catalog(settings.adapters, settings.adapter, settings.allow_hub)
+    resolver = AdapterResolver(settings.adapters, settings.adapter, settings.allow_hub)
     config = read_config(locate_model(settings.model, weights=False), settings)
     size = settings.tensor_parallel
     shards = [Shard(config, rank, size) for rank in range(size)]
@@ -70,10 +71,10 @@ def assemble(settings: Settings, device_name: str, sharers: int) -> Assembly:
         forward.adopt,
         settings.max_adapter_bytes,
     )
-    _check_adapters(settings, catalog, reader, forward)
+    _check_adapters(settings, resolver, reader, forward)
     capacity = resources.host_cache_bytes(settings, plan.device) // sharers
-    store = AdapterStore(reader, resources.worker_pool("loader", 4), capacity)
-    library = Library(catalog, store, resources.worker_pool("download", 4))
+    cache = HostCache(reader, worker_pool("loader", 4), capacity)
+    library = AdapterLoader(resolver, cache, worker_pool("download", 4))
     max_batch_tokens = settings.max_batch_tokens or (256 if plan.device.type == "cpu" else 4096)
     image_bytes = resources.image_cache_bytes(settings, plan.device) // sharers
     encoder = Encoder(tower, kernels, plan.threads, image_bytes) if tower else None
@@ -95,10 +96,10 @@ def make_scheduler(parts: Assembly) -> Scheduler:
 
 
 def _check_adapters(
-    settings: Settings, catalog: Catalog, reader: AdapterReader, forward: Forward
+    settings: Settings, resolver: AdapterResolver, reader: AdapterReader, forward: ModelRunner
 ) -> None:
     # What it reads is dropped, so the other ranks need not get their parts.
-    survey = Survey(catalog, replace(reader, adopt=itemgetter(0)), forward.num_pages)
+    survey = AdapterCheck(resolver, replace(reader, adopt=itemgetter(0)), forward.num_pages)
     if settings.check_adapters == "warn":
         survey.warn()
     elif settings.check_adapters == "strict":
@@ -111,19 +112,19 @@ def _check_adapters(
 def _load_tower(plan: RankPlan, checkpoint: Checkpoint) -> Tower:
     """Only the first rank has one."""
     log.info("loading the vision tower")
-    resources.use_threads(plan.threads)
+    use_threads(plan.threads)
     dtype = torch.float32 if plan.device.type == "cpu" else plan.rounding or checkpoint.dtype
     return Tower(checkpoint, plan.device, dtype, plan.rounding)
 
 
-def _load(plan: RankPlan, folder: Path, checkpoint: Checkpoint) -> Forward:
+def _load(plan: RankPlan, folder: Path, checkpoint: Checkpoint) -> ModelRunner:
     with ExitStack() as on_failure:
         if plan.shard.size == 1:
-            forward = Forward(*load_rank(plan, checkpoint, Group()))
+            forward = ModelRunner(*load_rank(plan, checkpoint, Group()))
         else:
             # Imported here, so that one device needs nothing of torch.distributed.
-            from loraplex.ranks.leader import Leader
-            from loraplex.ranks.workers import Workers
+            from loraplex.distributed.leader import Leader
+            from loraplex.distributed.workers import Workers
 
             workers = Workers(plan, folder)
             on_failure.callback(workers.close)

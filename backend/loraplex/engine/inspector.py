@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from loraplex.adapters.catalog import Patterns
-from loraplex.adapters.reader import refusal
+from loraplex.adapters.cache.resolver import Patterns
+from loraplex.adapters.peft.reader import refusal
 from loraplex.engine.assembly import Assembly
-from loraplex.engine.door import Door
 from loraplex.engine.intake import Intake
-from loraplex.engine.job import Job
-from loraplex.engine.request import Request
-from loraplex.engine.residents import Residents
-from loraplex.engine.tally import Tally
+from loraplex.engine.queue_limiter import QueueLimiter
+from loraplex.engine.request_state import RequestState
+from loraplex.engine.resident_adapters import ResidentAdapters
+from loraplex.engine.stats import EngineStats
+from loraplex.inputs.request import Request
 from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.scheduling.scheduler import Scheduler
 
@@ -26,13 +26,13 @@ class Inspector:
         parts: Assembly,
         intake: Intake,
         scheduler: Scheduler,
-        residents: Residents,
-        jobs: Mapping[Request, Job],
-        door: Door,
+        residents: ResidentAdapters,
+        jobs: Mapping[Request, RequestState],
+        limiter: QueueLimiter,
     ) -> None:
         self._parts, self._scheduler, self._residents = parts, scheduler, residents
-        self._jobs, self._door = jobs, door
-        self.tally = Tally()
+        self._jobs, self._limiter = jobs, limiter
+        self.stats = EngineStats()
         self.tokenize, self.detokenize = intake.tokenize, intake.detokenize
 
     def adapters(
@@ -51,7 +51,7 @@ class Inspector:
         return running, waiting
 
     def is_full(self) -> bool:
-        return self._door.is_full(self._scheduler.running_requests)
+        return self._limiter.is_full(self._scheduler.running_requests)
 
     def pool_usage(self) -> float:
         return self._scheduler.pages.num_in_use / self._scheduler.pages.num_pages
@@ -74,7 +74,7 @@ class Inspector:
         return parts.settings.step_timeout or max(_LEAST_STEP_TIMEOUT, is_cpu * seconds)
 
     def info(self) -> dict[str, Any]:
-        parts, scheduler, tally = self._parts, self._scheduler, self.tally
+        parts, scheduler, stats = self._parts, self._scheduler, self.stats
         kernels, pages = parts.forward.decoder.kernels, scheduler.pages
         adapter_pages, cached_pages = pages.num_adapter_pages, pages.num_cached_pages
         processor = parts.text.tokenizer.processor
@@ -99,9 +99,9 @@ class Inspector:
             "cached_pages": cached_pages,
             "adapter_pages": adapter_pages,
             "resident_adapters": pages.num_adapters,
-            "host_cache_bytes": parts.adapters.store.num_bytes,
-            "adapter_loads": parts.adapters.store.num_loads,
-            "host_evictions": parts.adapters.store.num_drops,
+            "host_cache_bytes": parts.adapters.cache.num_bytes,
+            "adapter_loads": parts.adapters.cache.num_loads,
+            "host_evictions": parts.adapters.cache.num_drops,
             "pool_evictions": pages.num_evictions,
             "image_cache_bytes": parts.encoder.cache.num_bytes if parts.encoder else 0,
             "images_encoded": parts.encoder.num_encoded if parts.encoder else 0,
@@ -110,7 +110,7 @@ class Inspector:
             "held": len(scheduler.held),
             "steps": scheduler.num_steps,
             "preemptions": scheduler.num_preemptions,
-            "drafted_tokens": tally.drafted_tokens,
-            "accepted_tokens": tally.accepted_tokens,
-            "most_adapters_in_a_step": tally.most_adapters_in_a_step,
+            "drafted_tokens": stats.drafted_tokens,
+            "accepted_tokens": stats.accepted_tokens,
+            "most_adapters_in_a_step": stats.most_adapters_in_a_step,
         }

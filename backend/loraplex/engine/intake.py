@@ -6,31 +6,31 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from loraplex.adapters.catalog import first_name
+from loraplex.adapters.cache.host_cache import Lease
+from loraplex.adapters.cache.resolver import first_name
 from loraplex.adapters.selection import Selection
-from loraplex.adapters.store import Claim
 from loraplex.engine.assembly import Assembly
-from loraplex.engine.chat import with_strict_tools
-from loraplex.engine.pictures import Marks, Pictures, Spans
-from loraplex.engine.prompts import Prompt, read_prompt
-from loraplex.engine.request import Request, is_long
-from loraplex.engine.residents import needs_of
-from loraplex.engine.workers import FairWorkers
-from loraplex.errors import InvalidArgumentError, shown
+from loraplex.engine.resident_adapters import needs_of
+from loraplex.inputs.chat import with_strict_tools
+from loraplex.inputs.pictures import Marks, Pictures, Spans
+from loraplex.inputs.prompts import Prompt, read_prompt
+from loraplex.inputs.request import Request, is_long
+from loraplex.inputs.workers import FairWorkers
 from loraplex.kernels.layout import PAGE_TOKENS
-from loraplex.models.sampling_params import DEFAULT_MAX_TOKENS, SamplingParams, parse_sampling
-from loraplex.models.tokenizer import TextRules, Tokenizer
-from loraplex.values import format_size
+from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.runtime.values import format_size
+from loraplex.sampling.params import DEFAULT_MAX_TOKENS, SamplingParams, parse_sampling
+from loraplex.text.tokenizer import TextRules, Tokenizer
 
 if TYPE_CHECKING:
-    from loraplex.engine.grammar import Grammars, Guide
+    from loraplex.inputs.grammar import Grammars, Guide
 
 # Each takes about 300 bytes until it is sent.
 MAX_SCORES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedRequest:
     """A request that is known to be sound, and to fit the empty pool."""
 
     request: Request
@@ -86,8 +86,8 @@ class Intake:
         request: Request,
         sampling: Mapping[str, Any],
         name: str,
-        claim: Claim,
-        report: Callable[[Prepared | Exception], None],
+        lease: Lease,
+        report: Callable[[PreparedRequest | Exception], None],
     ) -> None:
         """Calls `report` at most once, from another thread. A slow read holds up no worker."""
         tenant = first_name(name)
@@ -95,7 +95,7 @@ class Intake:
 
         def attempt(work: Callable[..., None], *arguments: Any) -> None:
             try:
-                if not claim.released:
+                if not lease.released:
                     work(*arguments)
             except Exception as error:
                 report(error)
@@ -120,10 +120,10 @@ class Intake:
         def finish(selection: Selection | None, pictures: Pictures) -> None:
             token_ids = self._process(pictures, self._assembly.config.context_length)
             prepared = self._check(request, sampling, name, selection, token_ids)
-            given, marks = pictures.encode(token_ids, claim, lambda: not claim.released)
+            given, marks = pictures.encode(token_ids, lease, lambda: not lease.released)
             deliver(replace(prepared, given=given, picture_marks=marks))
 
-        def deliver(prepared: Prepared) -> None:
+        def deliver(prepared: PreparedRequest) -> None:
             if prepared.params.is_guided:
                 self._grammar_workers.submit(tenant, attempt, lambda: report(self._guide(prepared)))
             else:
@@ -134,16 +134,16 @@ class Intake:
 
         if name:
             self._workers.submit(
-                tenant, self._assembly.adapters.fetch, name, claim, resume, request.adapter_patterns
+                tenant, self._assembly.adapters.fetch, name, lease, resume, request.adapter_patterns
             )
         else:
             resume(None)
 
-    def release(self, claim: Claim) -> None:
+    def release(self, lease: Lease) -> None:
         """Call it when the request ends. That also stops whatever is still being done for it."""
-        self._assembly.adapters.store.release(claim)
+        self._assembly.adapters.cache.release(lease)
         if self._assembly.encoder:
-            self._assembly.encoder.release(claim)
+            self._assembly.encoder.release(lease)
 
     def tokenize(self, request: Request) -> list[int]:
         limit = max(100_000, 4 * self._assembly.config.context_length)
@@ -174,22 +174,22 @@ class Intake:
         library, patterns = self._assembly.adapters, request.adapter_patterns
         if not (name := library.canonical(request.adapter, patterns)):
             return None
-        claim, outcome = Claim(), Future[Selection | Exception]()
+        lease, outcome = Lease(), Future[Selection | Exception]()
         try:
-            library.fetch(name, claim, outcome.set_result, patterns)
+            library.fetch(name, lease, outcome.set_result, patterns)
             if isinstance(selection := outcome.result(self._assembly.settings.timeout), Exception):
                 raise selection
             return selection
         finally:
-            self.release(claim)
+            self.release(lease)
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from loraplex.engine.grammar import Grammars  # `make gpu-check` runs without llguidance
+        from loraplex.inputs.grammar import Grammars  # `make gpu-check` runs without llguidance
 
         return Grammars()
 
-    def _guide(self, prepared: Prepared) -> Prepared:
+    def _guide(self, prepared: PreparedRequest) -> PreparedRequest:
         vocab_size = (prepared.selection or self._assembly.config).vocab_size
         with self._assembly.forward.decoder.kernels.spare_cores(1):
             guide = self._grammars.compile(
@@ -221,7 +221,7 @@ class Intake:
         name: str,
         selection: Selection | None,
         prompt: list[int],
-    ) -> Prepared:
+    ) -> PreparedRequest:
         config, text = self._assembly.config, self._rules(selection)
         vocab_size = selection.vocab_size if selection else config.vocab_size
         params = SamplingParams(**{**text.sampling_defaults, **sampling})
@@ -266,7 +266,7 @@ class Intake:
                 f"{asked} need {format_size(num_pages * page_bytes)}, and the whole pool "
                 f"is {format_size(forward.num_pages * page_bytes)}. Ask for less, or raise --memory"
             )
-        return Prepared(
+        return PreparedRequest(
             request,
             replace(params, max_tokens=max_tokens),
             prompt,

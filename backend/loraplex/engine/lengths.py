@@ -4,15 +4,15 @@ import math
 import time
 from collections.abc import Collection
 
-from loraplex.engine.intake import Prepared
-from loraplex.errors import InvalidArgumentError
-from loraplex.models.sampling_params import Refusal
+from loraplex.engine.intake import PreparedRequest
+from loraplex.runtime.errors import InvalidArgumentError
+from loraplex.sampling.params import Refusal
 
 
 class Lengths:
     """Every count is of generated tokens."""
 
-    def __init__(self, prepared: Prepared, stop_ids: Collection[int]) -> None:
+    def __init__(self, prepared: PreparedRequest, stop_ids: Collection[int]) -> None:
         params, prompt_length = prepared.params, len(prepared.prompt)
         self._params, self._prompt_length, self._stop_ids = params, prompt_length, stop_ids
         self._eos_ids = () if params.ignore_eos else prepared.eos_ids
@@ -49,7 +49,7 @@ class Lengths:
         return is_late and count >= self._params.min_tokens
 
 
-def _configured(prepared: Prepared, bound: str) -> int | None:
+def _configured(prepared: PreparedRequest, bound: str) -> int | None:
     """The file's "min" or "max", unless the request has its own. As in `generate`, a count of new
     tokens wins over a length, which includes the prompt."""
     if prepared.request.sampling.get(f"{bound}_tokens") is not None:
@@ -62,5 +62,5 @@ def _configured(prepared: Prepared, bound: str) -> int | None:
     return None
 
 
-def _vocab_size(prepared: Prepared) -> int:
+def _vocab_size(prepared: PreparedRequest) -> int:
     return prepared.selection.vocab_size if prepared.selection else prepared.tokenizer.size

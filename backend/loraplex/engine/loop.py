@@ -15,17 +15,18 @@ from loraplex.adapters.selection import Selection
 from loraplex.engine.answers import Answers
 from loraplex.engine.assembly import assemble, make_scheduler
 from loraplex.engine.backlog import Backlog
-from loraplex.engine.door import Door
+from loraplex.engine.cost_meter import CostMeter, costs_of
 from loraplex.engine.inspector import Inspector
-from loraplex.engine.intake import Intake, Prepared, read_sampling
-from loraplex.engine.isolation import Pieces, compute
-from loraplex.engine.job import Job
+from loraplex.engine.intake import Intake, PreparedRequest, read_sampling
 from loraplex.engine.mailboxes import Mailbox, Mailboxes
-from loraplex.engine.meter import Meter, costs_of
-from loraplex.engine.request import Output, Request, Update
-from loraplex.engine.residents import Residents, needs_of
+from loraplex.engine.queue_limiter import QueueLimiter
+from loraplex.engine.request_state import RequestState
+from loraplex.engine.resident_adapters import ResidentAdapters, needs_of
 from loraplex.engine.sample import Sample
-from loraplex.errors import (
+from loraplex.engine.step_faults import Pieces, compute
+from loraplex.inputs.request import Output, Request, Update
+from loraplex.runner.step import Result, run_step
+from loraplex.runtime.errors import (
     CancelledError,
     InvalidArgumentError,
     LoraplexError,
@@ -33,11 +34,10 @@ from loraplex.errors import (
     as_loraplex_error,
     shown,
 )
-from loraplex.models.runner import Result, run_step
-from loraplex.ranks.resources import use_threads
-from loraplex.scheduling.scheduler import Piece, Plan, Sequence
+from loraplex.runtime.settings import Settings
+from loraplex.runtime.threads import use_threads
+from loraplex.scheduling.scheduler import ScheduledBatch, ScheduledTokens, Sequence
 from loraplex.scheduling.shares import Shares
-from loraplex.settings import Settings
 
 # Between two steps, the most CPU time for making one tenant's samples.
 _START_SECONDS = 0.01
@@ -45,8 +45,8 @@ _LEAST_MAX_SAMPLES, _BRIEF_TOKENS = 1024, 128
 
 
 class _Ready(NamedTuple):
-    job: Job
-    outcome: Prepared | Exception
+    job: RequestState
+    outcome: PreparedRequest | Exception
 
 
 class _Abort(NamedTuple):
@@ -74,21 +74,23 @@ class Engine:
         self._intake = Intake(parts)
         self._scheduler = make_scheduler(parts)
         self._scheduler.shares = Shares(costs_of(parts), parts.max_batch_tokens)
-        self._meter = Meter(parts.forward, self._scheduler.shares)
+        self._meter = CostMeter(parts.forward, self._scheduler.shares)
         self._backlog = Backlog(max(_LEAST_MAX_SAMPLES, parts.max_batch_tokens))
-        self._inbox: queue.SimpleQueue[Job | _Ready | _Abort | _Dropped] = queue.SimpleQueue()
-        self._door = Door(settings.max_queue, settings.weight)
-        self._jobs: dict[Request, Job] = {}
+        self._inbox: queue.SimpleQueue[RequestState | _Ready | _Abort | _Dropped] = (
+            queue.SimpleQueue()
+        )
+        self._limiter = QueueLimiter(settings.max_queue, settings.weight)
+        self._jobs: dict[Request, RequestState] = {}
         self._samples: dict[Sequence, Sample] = {}  # those in the scheduler
-        self._residents = Residents(parts.forward)
+        self._residents = ResidentAdapters(parts.forward)
         self._mailboxes = Mailboxes(self._prepare_thread)
         self._next_deadline = math.inf
         # For the server, and no part of the public API.
         self.inspector = Inspector(
-            parts, self._intake, self._scheduler, self._residents, self._jobs, self._door
+            parts, self._intake, self._scheduler, self._residents, self._jobs, self._limiter
         )
-        self._tally = self.inspector.tally
-        parts.adapters.store.on_drop = lambda digest: self._inbox.put(_Dropped(digest))
+        self._stats = self.inspector.stats
+        parts.adapters.cache.on_drop = lambda digest: self._inbox.put(_Dropped(digest))
         if parts.encoder:
             parts.encoder.engine_is_busy = lambda: bool(self._samples)
         try:
@@ -105,23 +107,23 @@ class Engine:
     def _submit(self, request: Request, mailbox: Mailbox) -> None:
         sampling, name = read_sampling(request)
         name = self._parts.adapters.canonical(name, request.adapter_patterns)
-        tenant = self._door.tenant_of(name)
+        tenant = self._limiter.tenant_of(name)
         running = self._scheduler.running_requests
         try:
-            if name and self._door.is_full(running):  # or a misspelt name could shed a request
+            if name and self._limiter.is_full(running):  # or a misspelt name could shed a request
                 self._parts.adapters.require(name, request.adapter_patterns)
-            shed = self._door.enter(request, tenant, running)
+            shed = self._limiter.enter(request, tenant, running)
         except LoraplexError as error:
-            self._tally.note_refusal(error.code)
+            self._stats.note_refusal(error.code)
             raise
         if shed:
-            self._inbox.put(_Abort(shed, self._door.full_error()))
+            self._inbox.put(_Abort(shed, self._limiter.full_error()))
         timeout = sampling.get("timeout_s", self._settings.timeout)
-        job = Job(request, name, tenant, timeout, mailbox)
-        job.claim.is_brief = sampling.get("max_tokens", math.inf) <= _BRIEF_TOKENS
+        job = RequestState(request, name, tenant, timeout, mailbox)
+        job.lease.is_brief = sampling.get("max_tokens", math.inf) <= _BRIEF_TOKENS
         self._inbox.put(job)
         self._intake.start(
-            request, sampling, name, job.claim, lambda done: self._inbox.put(_Ready(job, done))
+            request, sampling, name, job.lease, lambda done: self._inbox.put(_Ready(job, done))
         )
 
     def abort(self, request: Request) -> None:
@@ -157,7 +159,7 @@ class Engine:
         unsent = list(reversed(answers.unfinished))
         try:
             while answers.unfinished:
-                while unsent and not self._door.is_full(self._scheduler.running_requests):
+                while unsent and not self._limiter.is_full(self._scheduler.running_requests):
                     try:
                         self._submit(unsent[-1], mailbox)
                     except UnavailableError:  # another thread took the last place
@@ -218,7 +220,7 @@ class Engine:
         with contextlib.suppress(queue.Empty):
             while True:
                 message, wait = self._inbox.get(timeout=wait), 0
-                if isinstance(message, Job):
+                if isinstance(message, RequestState):
                     self._jobs[message.request] = message
                     self._next_deadline = min(self._next_deadline, message.deadline)
                 elif isinstance(message, _Abort):
@@ -241,7 +243,7 @@ class Engine:
         else:
             self._drop(job, CancelledError.code)
 
-    def _start(self, job: Job, outcome: Prepared | Exception) -> None:
+    def _start(self, job: RequestState, outcome: PreparedRequest | Exception) -> None:
         if isinstance(outcome, Exception):
             self._fail(job, outcome)
         else:
@@ -261,7 +263,7 @@ class Engine:
                 if due[0].prepared.guide:
                     ledger.charge(tenant, self._meter.in_rows(now - before))
 
-    def _start_sample(self, job: Job, index: int) -> None:
+    def _start_sample(self, job: RequestState, index: int) -> None:
         if index == len(job.samples):
             try:
                 job.samples.append(Sample(job.prepared, index, self._settings, job.tenant))
@@ -284,7 +286,7 @@ class Engine:
             self._fail(job, UnavailableError(message))
         self._next_deadline = min((job.deadline for job in self._jobs.values()), default=math.inf)
 
-    def _run(self, plan: Plan) -> None:
+    def _run(self, plan: ScheduledBatch) -> None:
         for digest in plan.evicted:
             self._residents.forget(digest)
         if not plan.pieces:
@@ -307,7 +309,7 @@ class Engine:
                 self._advance(sample, piece, outcome)
         self._meter.end(self._scheduler.forward_cost(plan))
         num_adapters = len({piece.sequence.adapters for piece in plan.pieces} - {()})
-        self._tally.note_step(time.monotonic() - start, num_adapters)
+        self._stats.note_step(time.monotonic() - start, num_adapters)
 
     def _compute(self, pieces: Pieces) -> list[list[Result]]:
         works = [self._samples[piece.sequence].works(piece, self._residents) for piece in pieces]
@@ -315,7 +317,7 @@ class Engine:
             results = iter(run_step(forward, [work for own in works for work in own]))
         return [[next(results) for _ in own] for own in works]
 
-    def _advance(self, sample: Sample, piece: Piece, results: list[Result]) -> None:
+    def _advance(self, sample: Sample, piece: ScheduledTokens, results: list[Result]) -> None:
         job, known = self._jobs[sample.prepared.request], results[: len(results) - len(piece.draft)]
         if not all(result.sound for result in known):
             self._scheduler.distrust(piece, wholly=True)
@@ -329,8 +331,8 @@ class Engine:
             return
         if num_right:
             self._scheduler.accept(piece.sequence, num_right)
-        self._tally.drafted_tokens += len(piece.draft)
-        self._tally.accepted_tokens += num_right
+        self._stats.drafted_tokens += len(piece.draft)
+        self._stats.accepted_tokens += num_right
         if known[-1].token_id is not None:
             self._emit(job, sample)
 
@@ -343,10 +345,10 @@ class Engine:
         self._residents.get(selection, pages.hold(needs))
         pages.release(needs)
 
-    def _emit(self, job: Job, sample: Sample) -> None:
+    def _emit(self, job: RequestState, sample: Sample) -> None:
         if job.first_token is None:
             job.first_token = time.monotonic()
-            self._door.spare(job.request)
+            self._limiter.spare(job.request)
         if sample.finished:
             self._retire(sample)
             job.num_finished += 1
@@ -360,19 +362,19 @@ class Engine:
             outputs = [each.take_output() for each in samples]
             self._mailboxes.post(job.mailbox, Update(job.request, outputs, final))
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _fail(self, job: RequestState, error: Exception) -> None:
         failure = as_loraplex_error(error)
         self._drop(job, failure.code)
         self._mailboxes.post(job.mailbox, Update(job.request, (), True, failure))
 
-    def _drop(self, job: Job, outcome: str) -> None:
-        self._tally.events.append(job.ended(outcome))
+    def _drop(self, job: RequestState, outcome: str) -> None:
+        self._stats.events.append(job.ended(outcome))
         del self._jobs[job.request]
-        self._door.leave(job.request)
+        self._limiter.leave(job.request)
         self._backlog.remove(job)
         for sample in job.samples:
             self._retire(sample)
-        self._intake.release(job.claim)
+        self._intake.release(job.lease)
 
     def _retire(self, sample: Sample) -> None:
         if self._samples.pop(sample.sequence, None):

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from loraplex.engine.request import Request, Update
+from loraplex.inputs.request import Request, Update
 
 Mailbox = deque[Update]
 

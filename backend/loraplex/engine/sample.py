@@ -2,28 +2,30 @@
 
 import secrets
 
-from loraplex.engine.answer_text import AnswerText
 from loraplex.engine.drafts import Drafter
-from loraplex.engine.intake import Prepared
+from loraplex.engine.intake import PreparedRequest
 from loraplex.engine.lengths import Lengths
-from loraplex.engine.pictures import spans_within
-from loraplex.engine.request import Alternatives, Output
-from loraplex.engine.residents import Residents, needs_of
-from loraplex.errors import InvalidArgumentError
+from loraplex.engine.resident_adapters import ResidentAdapters, needs_of
+from loraplex.inputs.pictures import spans_within
+from loraplex.inputs.request import Alternatives, Output
 from loraplex.kernels.batching import Run
 from loraplex.kernels.layout import PAGE_TOKENS
-from loraplex.models.adaptation import DeviceAdapter
-from loraplex.models.draw import Draw, History
-from loraplex.models.penalties import is_banned
-from loraplex.models.runner import Candidate, Result, Work
+from loraplex.layers.adaptation import DeviceAdapter
+from loraplex.runner.step import Candidate, Result, Work
+from loraplex.runtime.errors import InvalidArgumentError
+from loraplex.runtime.settings import Settings
+from loraplex.sampling.draw import Draw, History
+from loraplex.sampling.penalties import is_banned
 from loraplex.scheduling.fairness import Tenant
 from loraplex.scheduling.prefixes import PrefixKeys
-from loraplex.scheduling.scheduler import Piece, Sequence
-from loraplex.settings import Settings
+from loraplex.scheduling.scheduler import ScheduledTokens, Sequence
+from loraplex.text.answer_text import AnswerText
 
 
 class Sample:
-    def __init__(self, prepared: Prepared, index: int, settings: Settings, tenant: Tenant) -> None:
+    def __init__(
+        self, prepared: PreparedRequest, index: int, settings: Settings, tenant: Tenant
+    ) -> None:
         request, params, tokenizer = prepared.request, prepared.params, prepared.tokenizer
         self.prepared = prepared
         self.sequence = Sequence(
@@ -61,7 +63,7 @@ class Sample:
     def num_generated(self) -> int:
         return len(self.sequence.token_ids) - len(self.prepared.prompt)
 
-    def works(self, piece: Piece, residents: Residents) -> list[Work]:
+    def works(self, piece: ScheduledTokens, residents: ResidentAdapters) -> list[Work]:
         """One, or two if an activated LoRA begins inside the piece. Then one for each token of
         the draft, which is drawn for as if the tokens before it were right."""
         selection, active_from = self.prepared.selection, self.prepared.active_from

@@ -50,18 +50,25 @@ def build_batch(
     """With a `static` buffer, the runs must be one token each. The tables are then padded to one
     of a few sizes and written there, so that steps of one size have the same addresses.
     Only the GPU kernels pass over that padding."""
-    tile_tokens = kernels.tile_tokens(group_size, max(len(run.token_ids) for run in runs))
+    query_block_tokens = kernels.query_block_tokens(
+        group_size, max(len(run.token_ids) for run in runs)
+    )
     token_ids: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
-    tiles: list[int] = []
+    query_blocks: list[int] = []
     pages: list[int] = []
     groups: dict[A, list[int]] = {}
     given: list[tuple[int, torch.Tensor]] = []
     for run in runs:
         row, length = len(token_ids), len(run.token_ids)
-        for done in range(0, length, tile_tokens):
-            tiles += (row + done, min(tile_tokens, length - done), run.start + done, len(pages))
+        for done in range(0, length, query_block_tokens):
+            query_blocks += (
+                row + done,
+                min(query_block_tokens, length - done),
+                run.start + done,
+                len(pages),
+            )
         span = range(run.start, run.start + length)
         token_ids += run.token_ids
         positions += span
@@ -71,14 +78,14 @@ def build_batch(
         if run.adapter is not None:
             groups.setdefault(run.adapter, []).extend(range(row, row + length))
 
-    rows, chunks, chunk_rows = _cut_into_chunks(groups, kernels)
+    rows, segments, segment_rows = _cut_into_segments(groups, kernels)
     if static is not None:
         size = _bucket(len(runs))
         for table, filler in ((token_ids, 0), (positions, 0), (slots, NO_SLOT), (rows, 0)):
             table += [filler] * (size - len(table))
-        tiles += [0] * (4 * size - len(tiles))
-        if num_chunks := len(chunks) // 3:
-            chunks += [0, 0, chunks[-1]] * (_bucket(num_chunks) - num_chunks)
+        query_blocks += [0] * (4 * size - len(query_blocks))
+        if num_segments := len(segments) // 3:
+            segments += [0, 0, segments[-1]] * (_bucket(num_segments) - num_segments)
 
     sent = _send(
         kernels.device,
@@ -86,44 +93,50 @@ def build_batch(
         token_ids=token_ids,
         positions=positions,
         slots=slots,
-        tiles=tiles,
+        query_blocks=query_blocks,
         rows=rows,
-        chunks=chunks,
+        segments=segments,
         pages=pages,
     )
     attention = AttentionBatch(
-        sent["positions"], sent["slots"], sent["tiles"].view(-1, 4), sent["pages"], tile_tokens
+        sent["positions"],
+        sent["slots"],
+        sent["query_blocks"].view(-1, 4),
+        sent["pages"],
+        query_block_tokens,
     )
-    lora = _lora_batch(groups, sent, chunk_rows) if groups else None
+    lora = _lora_batch(groups, sent, segment_rows) if groups else None
     return Batch(sent["token_ids"], attention, lora, groups, given)
 
 
 def build_lora_batch(groups: Mapping[A, list[int]], kernels: Kernels) -> LoraBatch:
     """For rows other than a whole step's, such as those that the head sees."""
-    rows, chunks, chunk_rows = _cut_into_chunks(groups, kernels)
-    return _lora_batch(groups, _send(kernels.device, None, rows=rows, chunks=chunks), chunk_rows)
+    rows, segments, segment_rows = _cut_into_segments(groups, kernels)
+    return _lora_batch(
+        groups, _send(kernels.device, None, rows=rows, segments=segments), segment_rows
+    )
 
 
-def _cut_into_chunks(
+def _cut_into_segments(
     groups: Mapping[A, list[int]], kernels: Kernels
 ) -> tuple[list[int], list[int], int]:
-    chunk_rows = kernels.chunk_rows(max(map(len, groups.values()), default=0))
+    segment_rows = kernels.segment_rows(max(map(len, groups.values()), default=0))
     rows: list[int] = []
-    chunks: list[int] = []
+    segments: list[int] = []
     for adapter, group in groups.items():
         address = adapter.placed.table.data_ptr()
-        for done in range(0, len(group), chunk_rows):
-            chunks += (len(rows) + done, min(chunk_rows, len(group) - done), address)
+        for done in range(0, len(group), segment_rows):
+            segments += (len(rows) + done, min(segment_rows, len(group) - done), address)
         rows += group
-    return rows, chunks, chunk_rows
+    return rows, segments, segment_rows
 
 
 def _lora_batch(
-    groups: Mapping[A, list[int]], sent: dict[str, torch.Tensor], chunk_rows: int
+    groups: Mapping[A, list[int]], sent: dict[str, torch.Tensor], segment_rows: int
 ) -> LoraBatch:
     max_blocks = max(1, *(adapter.placed.max_blocks for adapter in groups))
     tables = tuple(adapter.placed.table for adapter in groups)
-    return LoraBatch(sent["rows"], sent["chunks"].view(-1, 3), chunk_rows, max_blocks, tables)
+    return LoraBatch(sent["rows"], sent["segments"].view(-1, 3), segment_rows, max_blocks, tables)
 
 
 def static_size(num_rows: int, num_pages: int) -> int:

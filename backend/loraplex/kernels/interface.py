@@ -64,12 +64,12 @@ class Kernels(ABC):
         return y
 
     @abstractmethod
-    def tile_tokens(self, group_size: int, longest_run: int) -> int:
-        """Tokens in an attention tile, when `group_size` query heads share each KV head."""
+    def query_block_tokens(self, group_size: int, longest_run: int) -> int:
+        """Tokens in a query block, when `group_size` query heads share each KV head."""
 
     @abstractmethod
-    def chunk_rows(self, largest_group: int) -> int:
-        """Rows in a LoRA chunk, when no adapter has more than `largest_group` in the step."""
+    def segment_rows(self, largest_group: int) -> int:
+        """Rows in a LoRA segment, when no adapter has more than `largest_group` in the step."""
 
     @abstractmethod
     def add_lora(

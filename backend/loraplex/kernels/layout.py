@@ -90,11 +90,11 @@ class AttentionBatch:
 
     positions: torch.Tensor  # [tokens]
     slots: torch.Tensor  # [tokens] page * PAGE_TOKENS + offset: where the token's KV goes
-    # [tiles, 4] runs of consecutive tokens of one sequence:
+    # [blocks, 4] runs of consecutive tokens of one sequence:
     # first row, number of rows, first position, and where the sequence starts in `pages`
-    tiles: torch.Tensor
+    query_blocks: torch.Tensor
     pages: torch.Tensor  # the sequences' page lists, end to end
-    tile_tokens: int  # no tile is longer
+    query_block_tokens: int  # no query block is longer
 
 
 @dataclass(frozen=True)
@@ -102,9 +102,9 @@ class LoraBatch:
     """A step's rows, grouped by adapter. Rows of the base model appear nowhere. All int64."""
 
     rows: torch.Tensor  # [adapted rows] a permutation that makes each adapter's rows adjacent
-    # [chunks, 3] runs of `rows` with one adapter: start, length, the address of its table
-    chunks: torch.Tensor
-    chunk_rows: int  # no chunk is longer
+    # [segments, 3] runs of `rows` with one adapter: start, length, the address of its table
+    segments: torch.Tensor
+    segment_rows: int  # no segment is longer
     max_blocks: int  # no target of these adapters has more rank blocks
     tables: tuple[torch.Tensor, ...]  # held, so that those addresses stay good
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from loraplex.errors import LoraplexError
 from loraplex.kernels.batching import Run, build_batch
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import GELU, PAGE_TOKENS, Attention, Linear, Norm, PageShape, Pool
 from loraplex.kernels.reference import ReferenceKernels
 from loraplex.kernels.tiling import LoraWeights, PlacedAdapter, TiledAdapter, tile_adapter
+from loraplex.runtime.errors import LoraplexError
 
 # The largest error, over the largest value, that rounding explains: a few units in the last
 # place for half precision, and sums of thousands of terms for fp32. TF32 would fail.

@@ -29,10 +29,10 @@ class ReferenceKernels(Kernels):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
 
-    def tile_tokens(self, group_size: int, longest_run: int) -> int:
+    def query_block_tokens(self, group_size: int, longest_run: int) -> int:
         return longest_run
 
-    def chunk_rows(self, largest_group: int) -> int:
+    def segment_rows(self, largest_group: int) -> int:
         return largest_group
 
     def add_lora(
@@ -109,7 +109,7 @@ class ReferenceKernels(Kernels):
     ) -> torch.Tensor:
         out = torch.empty_like(queries)
         group_size = queries.shape[1] // kv.shape[2]
-        for row, length, start, first_page in batch.tiles.tolist():
+        for row, length, start, first_page in batch.query_blocks.tolist():
             seen = torch.arange(start + length)
             pages = batch.pages[first_page + seen // PAGE_TOKENS]
             k, v = kv[pages, :, :, seen % PAGE_TOKENS].repeat_interleave(group_size, 2).unbind(1)
@@ -128,8 +128,8 @@ class ReferenceKernels(Kernels):
 def _slices(
     widths: tuple[int, ...], first_target: int, batch: LoraBatch
 ) -> Iterator[tuple[torch.Tensor, Any, int, slice]]:
-    """For each chunk and slice: the rows, their table, the target's header, and the columns."""
-    for start, length, address in batch.chunks.tolist():
+    """For each segment and slice: the rows, their table, the target's header, and the columns."""
+    for start, length, address in batch.segments.tolist():
         table = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
         for part in range(len(widths)):
             header = (first_target + part) * layout.HEADER_SIZE

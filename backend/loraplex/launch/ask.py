@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import loraplex_client
-from loraplex.errors import InvalidArgumentError
 from loraplex.launch.ignored import warn
-from loraplex.parsing import parse_object
-from loraplex.values import format_size
+from loraplex.runtime.errors import InvalidArgumentError
+from loraplex.runtime.parsing import parse_object
+from loraplex.runtime.values import format_size
 from loraplex_client import Client
 from loraplex_client.gateway.command import KEY_VARIABLES
 from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL

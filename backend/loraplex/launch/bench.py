@@ -14,9 +14,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from loraplex.errors import InvalidArgumentError, LoraplexError
 from loraplex.launch.ask import print_table
 from loraplex.launch.ignored import warn
+from loraplex.runtime.errors import InvalidArgumentError, LoraplexError
 from loraplex_client import AsyncClient, Client
 from loraplex_client.load import (
     MIXES,

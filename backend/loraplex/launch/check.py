@@ -10,21 +10,21 @@ import torch
 import transformers
 from PIL import Image
 
-from loraplex.adapters.catalog import is_hub_id
-from loraplex.adapters.files import CONFIG_FILE, Stamp
-from loraplex.adapters.hub import download_adapter
-from loraplex.adapters.reader import Adapter, AdapterReader, refusal
-from loraplex.adapters.text import TextReader
+from loraplex.adapters.cache.hub import download_adapter
+from loraplex.adapters.cache.resolver import is_hub_id
+from loraplex.adapters.peft.files import CONFIG_FILE, Stamp
+from loraplex.adapters.peft.reader import Adapter, AdapterReader, refusal
+from loraplex.adapters.peft.text import TextReader
 from loraplex.engine import Chunk, Engine, Request
-from loraplex.errors import InvalidArgumentError, LoraplexError, NotFoundError
 from loraplex.kernels.cpu.backend import CpuKernels
-from loraplex.models.checkpoint import Checkpoint
-from loraplex.models.download import locate_model
-from loraplex.models.families import read_config
-from loraplex.models.sharding import Shard
-from loraplex.models.tokenizer import TextRules
-from loraplex.settings import Settings
-from loraplex.values import format_size
+from loraplex.layers.sharding import Shard
+from loraplex.loading.checkpoint import Checkpoint
+from loraplex.loading.download import locate_model
+from loraplex.models.native import read_config
+from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, NotFoundError
+from loraplex.runtime.settings import Settings
+from loraplex.runtime.values import format_size
+from loraplex.text.tokenizer import TextRules
 
 _TOLERANCE = 2e-3
 _PROMPTS = ("The capital of France is", "def add(a, b):", "Tell me a short story about a fox.")

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import loraplex_client
-from loraplex.errors import InvalidArgumentError, LoraplexError
 from loraplex.launch import ask, bench, ignored, top
 from loraplex.launch.config_file import read_config_file
 from loraplex.launch.exposure import old_triton_warning
@@ -19,7 +18,8 @@ from loraplex.launch.repository import OPTIONS, TritonModel, write_model
 from loraplex.launch.serve import serve
 from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.triton_binary import EMBEDDED_VERSION, triton_command
-from loraplex.settings import Settings
+from loraplex.runtime.errors import InvalidArgumentError, LoraplexError
+from loraplex.runtime.settings import Settings
 from loraplex_client.gateway import command as gateway
 from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL
 

@@ -10,10 +10,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from loraplex.errors import InvalidArgumentError, shown
 from loraplex.launch.repository import OPTIONS, TritonModel
 from loraplex.launch.server_options import ServerOptions
-from loraplex.settings import Settings
+from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.runtime.settings import Settings
 
 _TABLES = ("server", "defaults", "models")
 _EXAMPLES = {"server": "[server]", "defaults": "[defaults]", "aliases": '{ NAME = "TARGET" }'}

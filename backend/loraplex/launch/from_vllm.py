@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loraplex.errors import InvalidArgumentError, shown
-from loraplex.parsing import read_object
+from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.runtime.parsing import read_object
 
 _RENAMED = {
     "model": "model",

@@ -10,7 +10,7 @@ import loraplex_client
 from loraplex.launch.exposure import old_triton_warning
 from loraplex.launch.repository import TritonModel
 from loraplex.launch.server_options import ServerOptions
-from loraplex.ranks.gpus import present_gpu
+from loraplex.runtime.gpus import present_gpu
 from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL
 
 _ASK_SECONDS = 20

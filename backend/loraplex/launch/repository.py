@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from loraplex.errors import InvalidArgumentError, shortage_remedy, shown
+from loraplex.runtime.errors import InvalidArgumentError, shortage_remedy, shown
+from loraplex.runtime.settings import Settings
 from loraplex.serving.contract import INPUTS, OUTPUTS, VLLM_INPUTS, VLLM_OUTPUTS, Tensor
-from loraplex.settings import Settings
 
 _MODEL_PY = '''"""Triton loads this file. The model itself is in the loraplex package."""
 

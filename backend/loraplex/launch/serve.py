@@ -9,14 +9,14 @@ from pathlib import Path
 from rich.console import Console
 from rich.markup import escape
 
-from loraplex.errors import InvalidArgumentError, LoraplexError, shortage_remedy
 from loraplex.launch import ignored, ready
 from loraplex.launch.repository import TritonModel, write_model
 from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.supervisor import Supervisor, catch_signals
 from loraplex.launch.triton_binary import triton_command
-from loraplex.models.download import locate_model
-from loraplex.values import parse_size
+from loraplex.loading.download import locate_model
+from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, shortage_remedy
+from loraplex.runtime.values import parse_size
 from loraplex_client.gateway.access import Keys
 from loraplex_client.gateway.command import GatewayOptions, listen
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from loraplex.errors import InvalidArgumentError, shown
-from loraplex.values import parse_size
+from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.runtime.values import parse_size
 from loraplex_client.gateway.command import KEY_VARIABLES, bracketed
 from loraplex_client.inputs import is_loopback
 

@@ -12,12 +12,12 @@ import httpx
 from rich.console import Console
 from rich.markup import escape
 
-from loraplex.board import Order
-from loraplex.errors import LoraplexError
 from loraplex.launch.gateway_process import GatewayProcess
 from loraplex.launch.repository import TritonModel, write_model
 from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.triton_process import TritonProcess
+from loraplex.runtime.errors import LoraplexError
+from loraplex.runtime.status import Order
 from loraplex_client.gateway.command import GatewayOptions, bracketed
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -14,9 +14,9 @@ from rich.markup import escape
 from rich.table import Table
 from rich.text import Text
 
-from loraplex.errors import InvalidArgumentError, UnavailableError
+from loraplex.runtime.errors import InvalidArgumentError, UnavailableError
+from loraplex.runtime.values import format_size
 from loraplex.serving.metric_families import PREFIX
-from loraplex.values import format_size
 from loraplex_client.gateway.metrics import read_samples
 from loraplex_client.inputs import is_loopback
 

@@ -13,8 +13,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
-from loraplex.cache import cache_root
-from loraplex.errors import LoraplexError
+from loraplex.runtime.cache_folder import cache_root
+from loraplex.runtime.errors import LoraplexError
 
 # Of the Triton in nvidia-pytriton, at the version that pyproject.toml pins.
 EMBEDDED_VERSION = "2.51.0"

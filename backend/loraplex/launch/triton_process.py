@@ -17,11 +17,11 @@ from pathlib import Path
 import httpx
 import psutil
 
-from loraplex.board import Board, Card, Order
 from loraplex.launch.children import dying_with_parent, start_janitor
 from loraplex.launch.probe import HANG_SECONDS, Probe
 from loraplex.launch.triton_binary import triton_command
-from loraplex.ranks.gpus import present_gpu
+from loraplex.runtime.gpus import present_gpu
+from loraplex.runtime.status import InstanceStatus, Order, StatusDirectory
 from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
 
 _SHM = Path("/dev/shm")
@@ -71,7 +71,7 @@ class TritonProcess:
             ]
         )
         self._scratch = Path(tempfile.mkdtemp(dir=scratch))
-        self._board = Board(self._scratch)
+        self._board = StatusDirectory(self._scratch)
         self._probe: Probe | None = None
         # In its own session, a terminal's Ctrl-C reaches only us, and one signal ends all of it.
         self._process = subprocess.Popen(
@@ -155,7 +155,7 @@ class TritonProcess:
 
     def _follow_unloads(self, url: str) -> None:
         """Triton logs an unload only once it is over, which after a leaked request is never."""
-        board = Board(self._scratch)
+        board = StatusDirectory(self._scratch)
         with httpx.Client(trust_env=False) as http:
             while self._process.returncode is None:
                 cards = board.cards()  # first, so that a load after the answer keeps its instances
@@ -166,7 +166,7 @@ class TritonProcess:
                 time.sleep(_INDEX_SECONDS)
 
     def _retire_replaced(self, model: str) -> None:
-        cards = [card for card in Board(self._scratch).cards() if card.model == model]
+        cards = [card for card in StatusDirectory(self._scratch).cards() if card.model == model]
         _retire(card for card in cards if card.generation != cards[-1].generation)
 
     def _read_log(self) -> None:
@@ -206,7 +206,7 @@ class TritonProcess:
         return level, self._label(model) + message
 
 
-def _retire(cards: Iterable[Card]) -> None:
+def _retire(cards: Iterable[InstanceStatus]) -> None:
     """Triton does end the instances that it has let go of, unless it has leaked a request."""
     for card in cards:
         if not card.order:

@@ -1,1 +1,1 @@
-"""The base model: its files, its decoder, and choosing tokens from its logits."""
+"""The Model protocol, and the models that implement it."""

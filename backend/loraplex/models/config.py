@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from loraplex.errors import InvalidArgumentError
 from loraplex.kernels.layout import MAX_GROUP_SIZE, MAX_HEAD_DIM, SILU, Activation, Attention
+from loraplex.runtime.errors import InvalidArgumentError
 
 # The decoder's four matrix products in a layer.
 PRODUCTS = ("qkv", "out", "gate_up", "down")

@@ -10,10 +10,10 @@ import torch
 from loraplex.kernels.batching import Batch, build_lora_batch
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Linear, Norm, Pool
-from loraplex.models.adaptation import DeviceAdapter, Feature, TableEdit
+from loraplex.layers.adaptation import DeviceAdapter, Feature, TableEdit
+from loraplex.layers.sharding import Group, Shard
+from loraplex.loading.weights import Weights
 from loraplex.models.config import Rope
-from loraplex.models.sharding import Group, Shard
-from loraplex.models.weights import Weights
 
 
 def features_of(batch: Batch[DeviceAdapter]) -> Feature:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from loraplex.errors import InvalidArgumentError
 from loraplex.models.config import Rope
+from loraplex.runtime.errors import InvalidArgumentError
 
 # "dynamic" changes with a sequence's length, which outdates the keys in the cache.
 _SCALED = ("linear", "llama3", "yarn", "longrope")

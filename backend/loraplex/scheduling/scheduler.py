@@ -37,7 +37,7 @@ class Sequence:
         return len(self.token_ids) - self.num_computed
 
 
-class Piece(NamedTuple):
+class ScheduledTokens(NamedTuple):
     """Compute tokens [start, end) of a sequence, and then the `draft`."""
 
     sequence: Sequence
@@ -48,8 +48,8 @@ class Piece(NamedTuple):
     draft: tuple[int, ...] = ()
 
 
-class Plan(NamedTuple):
-    pieces: tuple[Piece, ...]
+class ScheduledBatch(NamedTuple):
+    pieces: tuple[ScheduledTokens, ...]
     evicted: tuple[str, ...]  # adapters to forget first. A piece may want one again, elsewhere
     early: tuple[Sequence, ...] = ()  # they start in the next step. Upload their adapters in this
 
@@ -100,7 +100,7 @@ class Scheduler:
             self.waiting.remove(sequence)
         self.waiting.forget(sequence)
 
-    def schedule(self) -> Plan:
+    def schedule(self) -> ScheduledBatch:
         """Counts the plan's tokens as computed: run it, or remove its sequences."""
         preempted = self._grow_running()
         self._release_held()
@@ -111,13 +111,13 @@ class Scheduler:
         self.num_steps += bool(pieces)
         for piece in pieces:
             piece.sequence.last_step = self.num_steps
-        return Plan(tuple(pieces), self.pages.pop_evicted(), tuple(early))
+        return ScheduledBatch(tuple(pieces), self.pages.pop_evicted(), tuple(early))
 
     def accept(self, sequence: Sequence, count: int) -> None:
         """That many tokens of its draft were right, and are now among its tokens."""
         self._advance(sequence, count)
 
-    def forward_cost(self, plan: Plan) -> float:
+    def forward_cost(self, plan: ScheduledBatch) -> float:
         """Of its rows, without what is done with their logits."""
         row = self.shares.costs.row
         return sum(
@@ -125,7 +125,7 @@ class Scheduler:
             for _, start, end, _, adapter_pages, draft in plan.pieces
         )
 
-    def distrust(self, piece: Piece, *, wholly: bool = False) -> tuple[int, ...]:
+    def distrust(self, piece: ScheduledTokens, *, wholly: bool = False) -> tuple[int, ...]:
         """Takes the pages that it wrote, or all its sequence's, out of the prefix cache."""
         pages = piece.pages[0 if wholly else piece.start // self.page_tokens :]
         self.pages.withdraw(pages)
@@ -136,7 +136,7 @@ class Scheduler:
         self.waiting.push(sequence, first=True)
         self.num_preemptions += 1
 
-    def _fill_step(self, *, may_admit: bool) -> tuple[list[Piece], list[Sequence]]:
+    def _fill_step(self, *, may_admit: bool) -> tuple[list[ScheduledTokens], list[Sequence]]:
         """After a preemption the pool is full, so a newcomer would be the next to go."""
         shares = self.shares
         costs = {s: self._cost(s, draws=True) for s in self.running if s.num_pending == 1}
@@ -189,7 +189,7 @@ class Scheduler:
             ledger.charge(tenant, self.shares.surcharge(tenant))
         return count
 
-    def _add_drafts(self, pieces: list[Piece]) -> None:
+    def _add_drafts(self, pieces: list[ScheduledTokens]) -> None:
         """Drafts get only the tokens and pages that no other sequence wants."""
         spare = self.max_batch_tokens - sum(piece.end - piece.start for piece in pieces)
         for index, piece in enumerate(pieces):
@@ -200,7 +200,7 @@ class Scheduler:
                 pieces[index] = self._with_draft(piece, most)
                 spare -= len(pieces[index].draft)
 
-    def _advance(self, sequence: Sequence, count: int) -> Piece:
+    def _advance(self, sequence: Sequence, count: int) -> ScheduledTokens:
         """A page is offered as soon as it is planned, even to later pieces of the same plan:
         each layer stores all of a step's KV before it reads any."""
         start, size = sequence.num_computed, self.page_tokens
@@ -211,9 +211,9 @@ class Scheduler:
             keys = sequence.keys.between(sequence.token_ids, start // size, end // size)
             for index, key in enumerate(keys, start // size):
                 self.pages.publish(sequence.pages[index], key)
-        return Piece(sequence, start, end, tuple(sequence.pages), sequence.adapter_pages)
+        return ScheduledTokens(sequence, start, end, tuple(sequence.pages), sequence.adapter_pages)
 
-    def _with_draft(self, piece: Piece, most: int) -> Piece:
+    def _with_draft(self, piece: ScheduledTokens, most: int) -> ScheduledTokens:
         sequence = piece.sequence
         draft = sequence.draft[:most]
         short = self._pages_short(sequence, len(draft))

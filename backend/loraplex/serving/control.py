@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from loraplex.engine import Request
-from loraplex.engine.chunks import pair_chunks
 from loraplex.engine.inspector import Inspector
-from loraplex.errors import InvalidArgumentError, shown
+from loraplex.inputs.chunks import pair_chunks
+from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.serving.inputs import read_patterns
 
 _PROMPTS = ("text", "messages", "chunks")

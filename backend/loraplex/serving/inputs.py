@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from loraplex.engine import Request
-from loraplex.engine.chunks import pair_chunks
-from loraplex.errors import InvalidArgumentError, shown
-from loraplex.parsing import parse_json, parse_object
-from loraplex.values import format_size
+from loraplex.inputs.chunks import pair_chunks
+from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.runtime.parsing import parse_json, parse_object
+from loraplex.runtime.values import format_size
 
 _PROMPTS = ("text_input", "input_ids", "messages", "chunks")
 _FOR_CONTROL = ("adapter_id", "lora_name", "adapter_patterns", "tools", "chat_template_kwargs")

@@ -14,16 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from loraplex.adapters.catalog import first_name
-from loraplex.board import Card, Order
+from loraplex.adapters.cache.resolver import first_name
 from loraplex.engine import Engine, Request
-from loraplex.errors import (
+from loraplex.runtime.errors import (
     InvalidArgumentError,
     LoraplexError,
     StoppedError,
     UnavailableError,
     as_loraplex_error,
 )
+from loraplex.runtime.status import InstanceStatus, Order
+from loraplex.serving.balancer import InstanceBalancer, work_of
 from loraplex.serving.contract import UNLOADING
 from loraplex.serving.control import answer_control
 from loraplex.serving.inputs import Cancel, Control, read_request
@@ -31,7 +32,6 @@ from loraplex.serving.lanes import Lanes, is_large
 from loraplex.serving.metrics import Metrics
 from loraplex.serving.placement import Placement
 from loraplex.serving.responder import Channel, Responder
-from loraplex.serving.turns import Turns, work_of
 from loraplex.serving.vllm_dialect import VllmCall
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,8 @@ class Instance:
         self.failure: LoraplexError | None = None  # why the engine stopped, if it has
         self._placement = placement
         self._stopping = threading.Event()
-        self._card = Card.create(placement.model, placement.generation)
-        self._turns = Turns(self._card, placement.num_instances)
+        self._card = InstanceStatus.create(placement.model, placement.generation)
+        self._turns = InstanceBalancer(self._card, placement.num_instances)
         self._responder = Responder(self._cancel, self._card)
         built: Future[Engine] = Future()
         self._thread = threading.Thread(

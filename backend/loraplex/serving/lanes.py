@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from loraplex.adapters.catalog import first_name
-from loraplex.engine.workers import FairWorkers
-from loraplex.errors import UnavailableError
+from loraplex.adapters.cache.resolver import first_name
+from loraplex.inputs.workers import FairWorkers
+from loraplex.runtime.errors import UnavailableError
 
 # Checking a request of this size takes up to a few milliseconds.
 _LARGE_BYTES = 16 * 2**10

@@ -14,7 +14,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from loraplex.engine.inspector import Inspector
-from loraplex.engine.tally import Ended, Stepped
+from loraplex.engine.stats import Ended, Stepped
 from loraplex.serving.metric_families import FAMILIES, PREFIX
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Metrics:
     def _publish(self) -> None:
         info, (running, waiting) = self._engine.info(), self._engine.requests()
         totals = Counter[_Key]()
-        for event in self._engine.tally.take_events():
+        for event in self._engine.stats.take_events():
             if isinstance(event, Stepped):
                 self._observe(step_seconds=event.seconds, step_adapters=event.num_adapters)
             else:

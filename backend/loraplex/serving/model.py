@@ -6,7 +6,7 @@ import locale
 import logging
 from typing import Any
 
-from loraplex.errors import LoraplexError, shortage_remedy
+from loraplex.runtime.errors import LoraplexError, shortage_remedy
 from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
 from loraplex.serving.placement import read_placement
 

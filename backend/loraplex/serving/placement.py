@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from loraplex.errors import InvalidArgumentError, shown
-from loraplex.paths import to_path
-from loraplex.settings import Settings
+from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.runtime.paths import to_path
+from loraplex.runtime.settings import Settings
 
 
 @dataclass(frozen=True)

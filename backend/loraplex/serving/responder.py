@@ -22,10 +22,15 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from loraplex.board import Card
-from loraplex.engine.request import Output, Request, Update
-from loraplex.engine.workers import FairWorkers
-from loraplex.errors import CancelledError, LoraplexError, UnavailableError, as_loraplex_error
+from loraplex.inputs.request import Output, Request, Update
+from loraplex.inputs.workers import FairWorkers
+from loraplex.runtime.errors import (
+    CancelledError,
+    LoraplexError,
+    UnavailableError,
+    as_loraplex_error,
+)
+from loraplex.runtime.status import InstanceStatus
 from loraplex.serving.outputs import output_arrays, to_arrays
 
 log = logging.getLogger(__name__)
@@ -67,7 +72,7 @@ _Body = _Arrays | str | LoraplexError
 class Responder:
     """Its public methods only queue a call for its thread, and may be called from any thread."""
 
-    def __init__(self, on_cancel: Callable[[Request], None], card: Card) -> None:
+    def __init__(self, on_cancel: Callable[[Request], None], card: InstanceStatus) -> None:
         self._on_cancel = on_cancel
         self._card, self._card_lock = card, threading.Lock()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

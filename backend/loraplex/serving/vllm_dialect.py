@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from loraplex.engine import Chunk, Output, Request
-from loraplex.errors import InvalidArgumentError, shown
-from loraplex.parsing import parse_object
+from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.runtime.parsing import parse_object
 from loraplex.serving.contract import VLLM_OUTPUTS
 from loraplex.serving.inputs import read_request
 from loraplex.serving.outputs import dump_entries, to_arrays

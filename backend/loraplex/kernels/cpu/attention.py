@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from loraplex.kernels.cpu.compiler import inlined, routine
+from loraplex.kernels.cpu.microkernels import product_microkernel
 from loraplex.kernels.cpu.operands import Floats, Step
 from loraplex.kernels.cpu.simd import (
     LANES,
@@ -25,10 +26,9 @@ from loraplex.kernels.cpu.simd import (
     store,
 )
 from loraplex.kernels.cpu.team import SIZE, parallel
-from loraplex.kernels.cpu.tiles import product_tile
 from loraplex.kernels.layout import DTYPES, MAX_GROUP_SIZE, MAX_HEAD_DIM, PAGE_TOKENS
 
-# A task's query rows: the tile's tokens times the heads that share its KV head.
+# A task's query rows: the query block's tokens times the heads that share its KV head.
 MAX_ROWS = MAX_GROUP_SIZE
 
 _BLOCK_TOKENS = 8 * PAGE_TOKENS
@@ -38,8 +38,8 @@ _FP32 = DTYPES.index(torch.float32)
 _SCORE_ROWS = {16: 12, 8: 6, 4: 3}[LANES]
 _VALUE_ROWS, _VALUE_VECTORS = (6, 4) if LANES == 16 else (6, 2)
 _VALUE_COLUMNS = _VALUE_VECTORS * LANES
-_score_tile = product_tile(_SCORE_ROWS, PAGE_TOKENS // LANES, (torch.float32,))
-_value_tile = product_tile(_VALUE_ROWS, _VALUE_VECTORS, (torch.float32,))
+_score_microkernel = product_microkernel(_SCORE_ROWS, PAGE_TOKENS // LANES, (torch.float32,))
+_value_microkernel = product_microkernel(_VALUE_ROWS, _VALUE_VECTORS, (torch.float32,))
 
 
 class Attend(NamedTuple):
@@ -70,7 +70,7 @@ def _score_page(
 ) -> None:
     for row in range(0, num_rows, _SCORE_ROWS):
         turn_bytes = 0 if row else PAGE_TOKENS * 4
-        _score_tile(
+        _score_microkernel(
             (scores + row * _BLOCK_TOKENS, _BLOCK_TOKENS),
             (q + row * dim, dim),
             (address(keys), PAGE_TOKENS, _FP32),
@@ -94,7 +94,7 @@ def _add_page(
 ) -> None:
     for column in range(0, dim, _VALUE_COLUMNS):
         for row in range(0, num_rows, _VALUE_ROWS):
-            _value_tile(
+            _value_microkernel(
                 (sums + (row * dim + column), dim),
                 (weights + row * _BLOCK_TOKENS, _BLOCK_TOKENS),
                 (address(values + column), dim, _FP32),
@@ -152,8 +152,13 @@ def _copy_scaled(out: Pointer, source: Pointer, factor: float, length: int) -> N
 @inlined
 def _attend_head(task: int, step: Step, op: Attend) -> None:
     num_kv_heads, dim, window, cap = op.num_kv_heads, op.dim, op.window, op.cap
-    tile, head = step.tiles + task // num_kv_heads * 4, task % num_kv_heads
-    first_row, num_tokens, position, page_ids = tile[0], tile[1], tile[2], step.pages + tile[3]
+    query_block, head = step.query_blocks + task // num_kv_heads * 4, task % num_kv_heads
+    first_row, num_tokens, position, page_ids = (
+        query_block[0],
+        query_block[1],
+        query_block[2],
+        step.pages + query_block[3],
+    )
     group = op.num_heads // num_kv_heads
     num_rows, end = num_tokens * group, position + num_tokens
     page_stride, last_page = op.page_stride, (end - 1) // PAGE_TOKENS
@@ -170,7 +175,7 @@ def _attend_head(task: int, step: Step, op: Attend) -> None:
     for i in range(num_rows * dim):
         sums[i] = 0
 
-    # Blocks start at fixed positions, so that how a prompt was chunked changes no rounding.
+    # Blocks start at fixed positions, so that how a prompt was segmented changes no rounding.
     first_block = max(0, position + 1 - window) // _BLOCK_TOKENS * _BLOCK_TOKENS
     for block in range(first_block, end, _BLOCK_TOKENS):
         first_page = block // PAGE_TOKENS
@@ -223,6 +228,6 @@ def _attend(task: int, heads: int, step: Step, op: Attend) -> None:
 
 @inlined
 def attend(team: Pointer, step: Step, op: Attend) -> None:
-    # A head prefetches the next, so one task takes all of a tile's if there is enough work.
-    heads = op.num_kv_heads if step.num_tiles >= 8 * team[SIZE] else 1
-    _attend(team, step.num_tiles * op.num_kv_heads // heads, (heads, step, op))
+    # A head prefetches the next, so one task takes all of a block's if there is enough work.
+    heads = op.num_kv_heads if step.num_query_blocks >= 8 * team[SIZE] else 1
+    _attend(team, step.num_query_blocks * op.num_kv_heads // heads, (heads, step, op))

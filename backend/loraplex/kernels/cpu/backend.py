@@ -10,8 +10,8 @@ import torch
 
 from loraplex.kernels.cpu import attention, lora, matmul, program, rowwise
 from loraplex.kernels.cpu.governor import ThreadGovernor
+from loraplex.kernels.cpu.microkernels import WEIGHT_DTYPES
 from loraplex.kernels.cpu.operands import Step, to_words
-from loraplex.kernels.cpu.tiles import WEIGHT_DTYPES
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import (
     DTYPES,
@@ -83,12 +83,12 @@ class CpuKernels(Kernels):
         self._launch(operation, describe_step(len(x), None, batch, pool))
         return out
 
-    def tile_tokens(self, group_size: int, longest_run: int) -> int:
+    def query_block_tokens(self, group_size: int, longest_run: int) -> int:
         return max(1, 48 // group_size)
 
-    def chunk_rows(self, largest_group: int) -> int:
+    def segment_rows(self, largest_group: int) -> int:
         # Even one adapter's rows are cut up, so that every thread has some.
-        return min(lora.MAX_CHUNK_ROWS, max(6, -(-largest_group // self.threads)))
+        return min(lora.MAX_SEGMENT_ROWS, max(6, -(-largest_group // self.threads)))
 
     def add_lora(
         self, y: torch.Tensor, x: torch.Tensor, linear: Linear, batch: LoraBatch, pool: Pool
@@ -177,11 +177,19 @@ def describe_step(
 ) -> Step:
     fields: dict[str, Any] = {}
     if tokens:
-        fields |= {"slots": tokens.slots, "tiles": tokens.tiles, "pages": tokens.pages}
-        fields |= {"num_tiles": len(tokens.tiles)}
+        fields |= {
+            "slots": tokens.slots,
+            "query_blocks": tokens.query_blocks,
+            "pages": tokens.pages,
+        }
+        fields |= {"num_query_blocks": len(tokens.query_blocks)}
     if adapted and pool:
-        fields |= {"rows": adapted.rows, "num_adapted": len(adapted.rows), "chunks": adapted.chunks}
-        fields |= {"num_chunks": len(adapted.chunks), "pool": pool.pages}
+        fields |= {
+            "rows": adapted.rows,
+            "num_adapted": len(adapted.rows),
+            "segments": adapted.segments,
+        }
+        fields |= {"num_segments": len(adapted.segments), "pool": pool.pages}
         fields |= {"tile_width": pool.tile_width}
     return Step(num_rows, **fields)
 

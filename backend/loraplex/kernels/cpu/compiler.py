@@ -14,7 +14,7 @@ import llvmlite
 import numba
 from numba.core import caching
 
-from loraplex.cache import cache_root
+from loraplex.runtime.cache_folder import cache_root
 
 # Without reference counts threads share arrays for free, but no kernel can allocate one.
 # NaN and infinity keep their meaning, so that a broken adapter shows in its logits.

@@ -1,9 +1,10 @@
-"""Grouped LoRA. One job shrinks and expands one chunk of rows."""
+"""Grouped LoRA. One job shrinks and expands one segment of rows."""
 
 from typing import NamedTuple
 
 from loraplex.kernels.cpu import prefetching
 from loraplex.kernels.cpu.compiler import inlined, routine
+from loraplex.kernels.cpu.microkernels import CACHE_LINE, dot_microkernel, product_microkernel
 from loraplex.kernels.cpu.operands import Floats, Step
 from loraplex.kernels.cpu.rowwise import clear
 from loraplex.kernels.cpu.simd import (
@@ -18,7 +19,6 @@ from loraplex.kernels.cpu.simd import (
     table_at,
 )
 from loraplex.kernels.cpu.team import SIZE, parallel
-from loraplex.kernels.cpu.tiles import CACHE_LINE, dot_tile, product_tile
 from loraplex.kernels.layout import (
     AFFINE,
     CONSTANT,
@@ -34,18 +34,18 @@ from loraplex.kernels.layout import (
     TILES,
 )
 
-MAX_CHUNK_ROWS = 48
+MAX_SEGMENT_ROWS = 48
 
 _SHRINK_ROWS, _SHRINK_RANKS = (6, 4) if LANES == 16 else (2, 4)
 _EXPAND_ROWS, _EXPAND_VECTORS = (6, 4) if LANES == 16 else (6, 2)
 _EXPAND_COLUMNS = _EXPAND_VECTORS * LANES
-_HIDDEN_SIZE = MAX_CHUNK_ROWS * RANK_BLOCK
+_HIDDEN_SIZE = MAX_SEGMENT_ROWS * RANK_BLOCK
 # Tiles lie in the order of their use, so prefetching runs straight on, this many bytes ahead.
 _LEAD = 16384
 _ITEMSIZES = tuple(dtype.itemsize for dtype in DTYPES)
 
-_shrink_tile = dot_tile(_SHRINK_ROWS, _SHRINK_RANKS)
-_expand_tile = product_tile(_EXPAND_ROWS, _EXPAND_VECTORS)
+_shrink_microkernel = dot_microkernel(_SHRINK_ROWS, _SHRINK_RANKS)
+_expand_microkernel = product_microkernel(_EXPAND_ROWS, _EXPAND_VECTORS)
 
 
 class Deltas(NamedTuple):
@@ -74,7 +74,7 @@ class Rescale(NamedTuple):
 
 @inlined
 def _ahead(wanted: Pointer, own: int, turn_bytes: int, turns: int) -> tuple[int, int]:
-    """What a tile's loop prefetches: the next job's tiles if they are listed, or else its own."""
+    """What a microkernel prefetches: the next job's tiles if they are listed, or else its own."""
     if address(wanted):
         return prefetching.take(wanted, turns * CACHE_LINE, turns)
     return own + _LEAD, turn_bytes
@@ -97,7 +97,7 @@ def _shrink(
         weights = tile + r * stride * itemsize
         ahead = _ahead(wanted, weights, _SHRINK_RANKS * LANES * itemsize, columns // LANES)
         for row in range(0, num_rows, _SHRINK_ROWS):
-            _shrink_tile(
+            _shrink_microkernel(
                 (hidden + (row * RANK_BLOCK + r), RANK_BLOCK),
                 (x[0], x[1], x[2] + row),
                 (weights, stride, dtype),
@@ -127,7 +127,7 @@ def _expand(
         weights = tile + column * itemsize
         ahead = _ahead(wanted, tile + column * rank * itemsize, _EXPAND_COLUMNS * itemsize, rank)
         for row in range(0, num_rows, _EXPAND_ROWS):
-            _expand_tile(
+            _expand_microkernel(
                 (y[0] + column, y[1], y[2] + row),
                 (hidden + row * RANK_BLOCK, RANK_BLOCK),
                 (weights, stride, dtype),
@@ -155,19 +155,19 @@ def _find_part(op: Deltas | Rescale, part: int) -> tuple[int, int]:
 @inlined
 def count_jobs(threads: int, step: Step, op: Deltas) -> tuple[int, int]:
     """The number of jobs, and of slices in each."""
-    # A chunk's slices lie end to end in memory, so one job takes them all if there is enough work.
-    parts = _count_parts(op) if step.num_chunks >= 4 * threads else 1
-    return step.num_chunks * _count_parts(op) // parts, parts
+    # A segment's slices lie end to end in memory, so one job takes them all if there is enough work.
+    parts = _count_parts(op) if step.num_segments >= 4 * threads else 1
+    return step.num_segments * _count_parts(op) // parts, parts
 
 
 @routine
 def list_tiles(wanted: Pointer, job: int, parts: int, step: Step, op: Deltas) -> None:
     """Makes the list of what a job reads. A job past the last reads nothing."""
-    chunk, first_part = divmod(job * parts, _count_parts(op))
+    segment, first_part = divmod(job * parts, _count_parts(op))
     prefetching.empty(wanted)
-    if chunk >= step.num_chunks:
+    if segment >= step.num_segments:
         return
-    table = table_at(step.chunks[3 * chunk + 2])
+    table = table_at(step.segments[3 * segment + 2])
     for part in range(first_part, first_part + parts):
         header = (op.first_target + part) * HEADER_SIZE
         entry = table[header + FIRST_BLOCK]
@@ -185,9 +185,9 @@ def list_tiles(wanted: Pointer, job: int, parts: int, step: Step, op: Deltas) ->
 @routine
 def run_job(job: int, parts: int, step: Step, op: Deltas, overwrite: bool, wanted: Pointer) -> None:
     """With `overwrite`, the rows become their deltas. `wanted` is a list to prefetch, or null."""
-    chunk, first_part = divmod(job * parts, _count_parts(op))
-    index, num_rows = step.rows + step.chunks[3 * chunk], step.chunks[3 * chunk + 1]
-    table, depth, tile_width = table_at(step.chunks[3 * chunk + 2]), op.depth, step.tile_width
+    segment, first_part = divmod(job * parts, _count_parts(op))
+    index, num_rows = step.rows + step.segments[3 * segment], step.segments[3 * segment + 1]
+    table, depth, tile_width = table_at(step.segments[3 * segment + 2]), op.depth, step.tile_width
     hidden, stride = scratch(_HIDDEN_SIZE), op.width_0 + op.width_1 + op.width_2
     for part in range(first_part, first_part + parts):
         offset, width = _find_part(op, part)
@@ -235,16 +235,16 @@ def add_deltas(team: Pointer, step: Step, op: Deltas, overwrite: bool) -> None:
 
 
 @parallel
-def _rescale_chunk(task: int, step: Step, op: Rescale) -> None:
-    chunk, part = divmod(task, _count_parts(op))
-    table, (offset, width) = table_at(step.chunks[3 * chunk + 2]), _find_part(op, part)
+def _rescale_segment(task: int, step: Step, op: Rescale) -> None:
+    segment, part = divmod(task, _count_parts(op))
+    table, (offset, width) = table_at(step.segments[3 * segment + 2]), _find_part(op, part)
     entry = table[(op.first_target + part) * HEADER_SIZE + AFFINE]
     for column in range(0, width if entry else 0, step.tile_width):
         columns = min(step.tile_width, width - column)
         gains = floats_at(step.pool + table[entry + column // step.tile_width])
         shifts = gains + -(-columns // ROW_ALIGN) * ROW_ALIGN
-        for member in range(step.chunks[3 * chunk + 1]):
-            at = step.rows[step.chunks[3 * chunk] + member] * op.stride + offset + column
+        for member in range(step.segments[3 * segment + 1]):
+            at = step.rows[step.segments[3 * segment] + member] * op.stride + offset + column
             for i in range(0, columns, LANES):
                 scaled = load(op.source + (at + i), columns - i) * load(gains + i, LANES)
                 store(op.out + (at + i), scaled + load(shifts + i, LANES), columns - i)
@@ -252,4 +252,4 @@ def _rescale_chunk(task: int, step: Step, op: Rescale) -> None:
 
 @inlined
 def rescale(team: Pointer, step: Step, op: Rescale) -> None:
-    _rescale_chunk(team, step.num_chunks * _count_parts(op), (step, op))
+    _rescale_segment(team, step.num_segments * _count_parts(op), (step, op))

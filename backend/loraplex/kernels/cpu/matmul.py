@@ -1,7 +1,7 @@
 """x @ W.T in fp32, over weights that stay in their stored precision, with the rows' LoRA deltas.
 
 With an adapter for each row, reading the adapters takes half as long as the base's sums. So the
-base's inner loop prefetches them, and each chunk's deltas are made as soon as its tiles are in.
+base's inner loop prefetches them, and each segment's deltas are made as soon as its tiles are in.
 """
 
 from typing import NamedTuple
@@ -11,17 +11,17 @@ from torch.nn import functional
 
 from loraplex.kernels.cpu import lora, prefetching
 from loraplex.kernels.cpu.compiler import inlined, routine
+from loraplex.kernels.cpu.microkernels import CACHE_LINE, WEIGHT_DTYPES, product_microkernel
 from loraplex.kernels.cpu.operands import Address, Floats, Step
 from loraplex.kernels.cpu.rowwise import add_to, clear
 from loraplex.kernels.cpu.simd import LANES, Pointer, address, claim, scratch, table_at
 from loraplex.kernels.cpu.team import SIZE, parallel
-from loraplex.kernels.cpu.tiles import CACHE_LINE, WEIGHT_DTYPES, product_tile
 
 # On AVX-512, 8 x 3, 11 x 2 and 6 x 4 measured up to a tenth slower.
-_TILE_ROWS = 8 if LANES == 16 else 6
+_MICRO_ROWS = 8 if LANES == 16 else 6
 PANEL = 2 * LANES
 # The most rows of x that pass over a panel, so that both stay in the L2 cache.
-BLOCK_ROWS = 16 * _TILE_ROWS
+BLOCK_ROWS = 16 * _MICRO_ROWS
 # So few rows are bound by memory, which is a quarter quicker when read at several places at once.
 _FEW_ROWS, _STREAMS, _LEAD = 2 if LANES == 16 else 1, 4, 1024
 _MAX_THREADS = 256
@@ -30,8 +30,8 @@ _COUNTERS_SIZE = 2 * (_MAX_THREADS + 1) * _COUNTER_STRIDE
 _WANTED_SIZE = 2 * prefetching.SIZE
 _ITEMSIZES = tuple(dtype.itemsize for dtype in WEIGHT_DTYPES)
 
-_tile = product_tile(_TILE_ROWS, 2, WEIGHT_DTYPES, panels=1)
-_wide_tile = product_tile(_FEW_ROWS, 2 * _STREAMS, WEIGHT_DTYPES, panels=_STREAMS)
+_microkernel = product_microkernel(_MICRO_ROWS, 2, WEIGHT_DTYPES, panels=1)
+_wide_microkernel = product_microkernel(_FEW_ROWS, 2 * _STREAMS, WEIGHT_DTYPES, panels=_STREAMS)
 
 
 class Product(NamedTuple):
@@ -96,17 +96,17 @@ def _multiply_share(
     own, few = -(-width // (PANEL * shares)), num_rows <= _FEW_ROWS
     columns = PANEL * -(-own // -(-own // _STREAMS)) if few else PANEL
     panels, blocks = -(-width // columns), -(-num_rows // BLOCK_ROWS)
-    block_rows = -(-num_rows // (blocks * _TILE_ROWS)) * _TILE_ROWS
-    tiles, turn_bytes = block_rows // _TILE_ROWS, PANEL * _ITEMSIZES[op.dtype]
-    # A panel's tiles prefetch the next panel between them, so that reading hides behind sums.
-    stride, lead = -(-turn_bytes // tiles), depth * turn_bytes if tiles > 1 else _LEAD
+    block_rows = -(-num_rows // (blocks * _MICRO_ROWS)) * _MICRO_ROWS
+    calls, turn_bytes = block_rows // _MICRO_ROWS, PANEL * _ITEMSIZES[op.dtype]
+    # A panel's microkernel calls each prefetch part of the next panel, which hides the reading.
+    stride, lead = -(-turn_bytes // calls), depth * turn_bytes if calls > 1 else _LEAD
 
     deltas = _deltas_into(op.deltas, op)
     num_jobs, parts = lora.count_jobs(shares, step, deltas)
     jobs, wanted = counters + shares * _COUNTER_STRIDE, table_at(address(scratch(_WANTED_SIZE)))
     job = claim(jobs) if beside else num_jobs
     lora.list_tiles(wanted, job, parts, step, deltas)
-    wait = 0  # tiles of the base to do before that job
+    wait = 0  # microkernel calls to make before that job
 
     for other in range(share, share + shares):
         owner = other % shares
@@ -119,10 +119,10 @@ def _multiply_share(
             column = panel * columns
             weights = op.packed + column // PANEL * depth * turn_bytes
             ahead, last = weights + lead, min(num_rows, (block + 1) * block_rows)
-            for row in range(block * block_rows, last, _TILE_ROWS):
+            for row in range(block * block_rows, last, _MICRO_ROWS):
                 also = (0, 0)
                 if job < num_jobs:
-                    total = panels * tiles
+                    total = panels * calls
                     wait = wait or max(1, total * (job + 1) // num_jobs - total * job // num_jobs)
                     most = min(wanted[prefetching.LEFT] // wait, depth * CACHE_LINE)
                     also = prefetching.take(wanted, most, depth)
@@ -130,9 +130,9 @@ def _multiply_share(
                 w = (weights, PANEL, op.dtype, op.scales, column)
                 fetch, count = (ahead, stride, also[0], also[1]), min(columns, width - column)
                 if few:
-                    _wide_tile(out, x, w, fetch, last - row, depth, count, onto)
+                    _wide_microkernel(out, x, w, fetch, last - row, depth, count, onto)
                 else:
-                    _tile(out, x, w, fetch, last - row, depth, count, onto)
+                    _microkernel(out, x, w, fetch, last - row, depth, count, onto)
                 ahead += stride * depth
                 if job < num_jobs:
                     wait -= 1
@@ -167,5 +167,5 @@ def multiply(team: Pointer, step: Step, op: Product) -> None:
         counters[share * _COUNTER_STRIDE] = 0
     _multiply_share(team, shares, (shares, counters, step, op, beside, onto))
     if beside or address(op.bias):
-        tasks = min(team[SIZE], -(-step.num_rows // _TILE_ROWS))
+        tasks = min(team[SIZE], -(-step.num_rows // _MICRO_ROWS))
         _finish_rows(team, tasks, (tasks, step, op, beside))

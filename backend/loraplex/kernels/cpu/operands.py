@@ -18,13 +18,13 @@ class Step(NamedTuple):
 
     num_rows: int
     slots: Ints = None
-    tiles: Ints = None
-    num_tiles: int = 0
+    query_blocks: Ints = None
+    num_query_blocks: int = 0
     pages: Ints = None
     rows: Ints = None
     num_adapted: int = 0
-    chunks: Ints = None
-    num_chunks: int = 0
+    segments: Ints = None
+    num_segments: int = 0
     pool: Address = None
     tile_width: int = 0
 

@@ -19,9 +19,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, is_jitted
 
-from loraplex.errors import LoraplexError
 from loraplex.kernels.cpu.compiler import inlined, routine
 from loraplex.kernels.cpu.simd import I32, I64, Pointer, emit_call
+from loraplex.runtime.errors import LoraplexError
 
 # A team is int64. The first cache line is what helpers poll: the number of threads, whether the
 # program is over, and the stage's function, arguments, tasks, and tasks that nobody has claimed.

@@ -1,4 +1,4 @@
-"""Paged attention. A program takes one tile's tokens and all the query heads of one KV head."""
+"""Paged attention. A program takes one query block, for all the query heads of one KV head."""
 
 from functools import cache
 
@@ -23,7 +23,7 @@ def _attend(
     log_totals: tl.tensor,
     queries: tl.tensor,
     kv: tl.tensor,
-    tiles: tl.tensor,
+    query_blocks: tl.tensor,
     pages: tl.tensor,
     slopes: tl.tensor,
     scale: float,
@@ -38,14 +38,17 @@ def _attend(
     block_d: tl.constexpr,
 ) -> None:
     """The third grid axis splits the keys. If it does, `out` is [rows, splits, dim]."""
-    # Last tiles first: a prompt's later tiles have the most keys to read.
-    tile = tiles + (tl.num_programs(0) - 1 - tl.program_id(0)) * 4
+    # Last blocks first: a prompt's later queries have the most keys to read.
+    query_block = query_blocks + (tl.num_programs(0) - 1 - tl.program_id(0)) * 4
     head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    num_tokens, position = tl.load(tile + 1).to(tl.int32), tl.load(tile + 2).to(tl.int32)
-    page_ids = pages + tl.load(tile + 3)
+    num_tokens, position = (
+        tl.load(query_block + 1).to(tl.int32),
+        tl.load(query_block + 2).to(tl.int32),
+    )
+    page_ids = pages + tl.load(query_block + 3)
     members, channels = tl.arange(0, block_m), tl.arange(0, block_d)[None, :]
     token = members // group
-    row = ((tl.load(tile) + token) * kv_heads + head) * group + members % group
+    row = ((tl.load(query_block) + token) * kv_heads + head) * group + members % group
     real = (token < num_tokens)[:, None] & (channels < dim)
     q = tl.load(queries + row[:, None] * dim + channels, real, 0.0)
 
@@ -118,9 +121,9 @@ def attention(
 ) -> torch.Tensor:
     """See Kernels.attention."""
     num_tokens, num_heads, dim = queries.shape
-    num_tiles, kv_heads = len(batch.tiles), kv.shape[2]
+    num_query_blocks, kv_heads = len(batch.query_blocks), kv.shape[2]
     group = num_heads // kv_heads
-    block_m = max(16, triton.next_power_of_2(batch.tile_tokens * group))
+    block_m = max(16, triton.next_power_of_2(batch.query_block_tokens * group))
     block_d = max(16, triton.next_power_of_2(dim))
     # Keys and values are staged in shared memory, which wide heads in fp32 would overflow.
     block_n = max(16, min(64, 16384 // (block_d * kv.dtype.itemsize)))
@@ -128,19 +131,19 @@ def attention(
         block_n = min(block_n, 32)  # any wider, registers spill there
     # A few decoding sequences cannot fill a GPU, so each one's keys are shared out.
     splits = 1
-    if batch.tile_tokens == 1:
-        splits = max(1, min(_MAX_SPLITS, _ENOUGH_PROGRAMS // (num_tiles * kv_heads)))
+    if batch.query_block_tokens == 1:
+        splits = max(1, min(_MAX_SPLITS, _ENOUGH_PROGRAMS // (num_query_blocks * kv_heads)))
 
     out = parts = torch.empty_like(queries)
     log_totals = None
     if splits > 1:
         parts = queries.new_empty((num_tokens, num_heads, splits, dim), dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:-1])
-    _attend[num_tiles, kv_heads, splits](
-        *(parts, log_totals, queries, kv, batch.tiles, batch.pages, form.slopes),
+    _attend[num_query_blocks, kv_heads, splits](
+        *(parts, log_totals, queries, kv, batch.query_blocks, batch.pages, form.slopes),
         *(form.scale * _LOG2_E, form.window or 2**31 - 1),
         *(kv.stride(0), kv_heads, group, dim, (form.cap or 0) * _LOG2_E, block_m, block_n, block_d),
-        num_stages=3 if batch.tile_tokens == 1 else 2,
+        num_stages=3 if batch.query_block_tokens == 1 else 2,
     )
     if splits > 1:
         _merge_splits[(num_tokens * num_heads,)](

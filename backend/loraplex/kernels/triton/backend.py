@@ -25,8 +25,8 @@ class TritonKernels(Kernels):
 
     # Two sizes of each and no more, because every size is compiled apart.
 
-    def tile_tokens(self, group_size: int, longest_run: int) -> int:
+    def query_block_tokens(self, group_size: int, longest_run: int) -> int:
         return 1 if longest_run == 1 else max(1, 64 // group_size)
 
-    def chunk_rows(self, largest_group: int) -> int:
+    def segment_rows(self, largest_group: int) -> int:
         return 16 if largest_group <= 128 else 64

@@ -1,6 +1,6 @@
 """Grouped LoRA: shrink to the ranks, then expand into the output.
 
-Both grids run over the step's chunks, and a program whose adapter lacks its slice or rank block
+Both grids run over the step's segments, and a program whose adapter lacks its slice or rank block
 leaves at once, so work follows real tokens and true ranks.
 
 Output widths are not `constexpr`, because the head's is the vocabulary, which an adapter may grow.
@@ -27,15 +27,15 @@ _TILES = tl.constexpr(layout.TILES)
 
 
 @triton.jit
-def _open_chunk(chunks: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, ...]:
+def _open_segment(segments: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, ...]:
     """This program's place in `rows` and its length, and the target's blocks and their number."""
-    chunk = chunks + tl.program_id(0) * 3
-    table = tl.load(chunk + 2).to(tl.pointer_type(tl.int64))
+    segment = segments + tl.program_id(0) * 3
+    table = tl.load(segment + 2).to(tl.pointer_type(tl.int64))
     header = table + target * _HEADER_SIZE
     blocks = table + tl.load(header + _FIRST_BLOCK)
-    length = tl.load(chunk + 1)
+    length = tl.load(segment + 1)
     num_blocks = tl.where(length > 0, tl.load(header + _NUM_BLOCKS), 0)  # none for padding
-    return tl.load(chunk), length, blocks, num_blocks.to(tl.int32)
+    return tl.load(segment), length, blocks, num_blocks.to(tl.int32)
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def _shrink(
     hidden: tl.tensor,
     x: tl.tensor,
     rows: tl.tensor,
-    chunks: tl.tensor,
+    segments: tl.tensor,
     pool: tl.tensor,
     first_target: int,
     max_blocks: int,
@@ -95,7 +95,7 @@ def _shrink(
     block_k: tl.constexpr,
 ) -> None:
     part, block = tl.program_id(1) // max_blocks, tl.program_id(1) % max_blocks
-    start, length, blocks, num_blocks = _open_chunk(chunks, first_target + part)
+    start, length, blocks, num_blocks = _open_segment(segments, first_target + part)
     if block < num_blocks:
         width = tl.where(part == 0, width_0, tl.where(part == 1, width_1, width_2))
         entry = blocks + block * (_TILES + tl.cdiv(depth, tile_width) + tl.cdiv(width, tile_width))
@@ -122,7 +122,7 @@ def _expand(
     y: tl.tensor,
     hidden: tl.tensor,
     rows: tl.tensor,
-    chunks: tl.tensor,
+    segments: tl.tensor,
     pool: tl.tensor,
     first_target: int,
     max_blocks: int,
@@ -137,7 +137,7 @@ def _expand(
 ) -> None:
     parts = tl.where(width_2 > 0, 3, tl.where(width_1 > 0, 2, 1))
     part, first, width, offset = _find_columns(width_0, width_1, width_2, block_n)
-    start, length, entry, num_blocks = _open_chunk(chunks, first_target + part)
+    start, length, entry, num_blocks = _open_segment(segments, first_target + part)
     if num_blocks > 0:
         members = tl.arange(0, block_m)[:, None]
         row = tl.load(rows + start + members, members < length, 0)
@@ -168,25 +168,25 @@ def add_lora(
     y: torch.Tensor, x: torch.Tensor, linear: Linear, batch: LoraBatch, pool: Pool
 ) -> None:
     """See Kernels.add_lora. The adapters must be stored in the dtype of `x`."""
-    num_chunks, lanes = len(batch.chunks), len(linear.widths) * batch.max_blocks
-    few_rows = batch.chunk_rows <= 16
+    num_segments, lanes = len(batch.segments), len(linear.widths) * batch.max_blocks
+    few_rows = batch.segment_rows <= 16
     # Measured on an H200: halving or doubling a block, or the splits, gained nothing.
     block_k = min(256 if few_rows and x.dtype != torch.float32 else 128, pool.tile_width)
     block_n = min(128 if few_rows else 64, pool.tile_width)  # any wider, registers spill
-    # Few chunks cannot fill a GPU, so each one's sum over the input is shared out.
+    # Few segments cannot fill a GPU, so each one's sum over the input is shared out.
     splits = triton.next_power_of_2(triton.cdiv(linear.in_features, block_k))
     splits = min(splits, 8 if few_rows else 4)
     hidden = x.new_empty((len(batch.rows), lanes, splits, layout.RANK_BLOCK), dtype=torch.float32)
     widths = (*linear.widths, 0, 0)[:3]
     shared = (
-        *(batch.rows, batch.chunks, pool.pages, linear.first_target, batch.max_blocks),
-        *(linear.in_features, *widths, pool.tile_width, splits, batch.chunk_rows),
+        *(batch.rows, batch.segments, pool.pages, linear.first_target, batch.max_blocks),
+        *(linear.in_features, *widths, pool.tile_width, splits, batch.segment_rows),
     )
-    _shrink[num_chunks, lanes, splits](hidden, x, *shared, block_k)
+    _shrink[num_segments, lanes, splits](hidden, x, *shared, block_k)
     steps = sum(triton.cdiv(width, block_n) for width in widths)
     # Small programs, since each waits on a chain of table reads: 14% quicker than four warps.
     warps = 1 if few_rows else 2
-    _expand[num_chunks, steps](y, hidden, *shared, block_n, num_warps=warps, num_stages=1)
+    _expand[num_segments, steps](y, hidden, *shared, block_n, num_warps=warps, num_stages=1)
 
 
 @triton.jit(do_not_specialize=["target"])
@@ -194,7 +194,7 @@ def _rescale(
     out: tl.tensor,
     source: tl.tensor,
     rows: tl.tensor,
-    chunks: tl.tensor,
+    segments: tl.tensor,
     pool: tl.tensor,
     target: int,
     row_stride: int,
@@ -206,8 +206,8 @@ def _rescale(
     block_n: tl.constexpr,
 ) -> None:
     part, first, width, offset = _find_columns(width_0, width_1, width_2, block_n)
-    chunk = chunks + tl.program_id(0) * 3
-    table = tl.load(chunk + 2).to(tl.pointer_type(tl.int64))
+    segment = segments + tl.program_id(0) * 3
+    table = tl.load(segment + 2).to(tl.pointer_type(tl.int64))
     entry = tl.load(table + (target + part) * _HEADER_SIZE + _AFFINE)
     if entry > 0:
         index = first // tile_width
@@ -218,8 +218,8 @@ def _rescale(
         members, columns = tl.arange(0, block_m)[:, None], (first + tl.arange(0, block_n))[None, :]
         gain = tl.load(gains + columns % tile_width, columns < width, 0.0)
         shift = tl.load(gains + stride + columns % tile_width, columns < width, 0.0)
-        real = members < tl.load(chunk + 1)
-        at = tl.load(rows + tl.load(chunk) + members, real, 0) * row_stride + offset + columns
+        real = members < tl.load(segment + 1)
+        at = tl.load(rows + tl.load(segment) + members, real, 0) * row_stride + offset + columns
         values = tl.load(source + at, real & (columns < width), 0.0).to(tl.float32)
         result = (gain * values + shift).to(out.dtype.element_ty)
         tl.store(out + at, result, real & (columns < width))
@@ -236,7 +236,7 @@ def rescale(
     """See Kernels.rescale."""
     block_n = min(128, pool.tile_width)
     steps = sum(triton.cdiv(width, block_n) for width in widths)
-    _rescale[len(batch.chunks), steps](
-        *(out, source, batch.rows, batch.chunks, pool.pages, first_target, out.shape[1]),
-        *(*(*widths, 0, 0)[:3], pool.tile_width, batch.chunk_rows, block_n),
+    _rescale[len(batch.segments), steps](
+        *(out, source, batch.rows, batch.segments, pool.pages, first_target, out.shape[1]),
+        *(*(*widths, 0, 0)[:3], pool.tile_width, batch.segment_rows, block_n),
     )

@@ -1,0 +1,1 @@
+"""Finds adapters by name, and keeps them in host memory."""

@@ -1,0 +1,155 @@
+"""Sorts an adapter's tensors by module, whichever trainer named them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+import torch
+
+from loraplex.adapters.peft.config import AdapterConfig
+from loraplex.adapters.peft.options import MERGE
+from loraplex.loading.weight_files import UNGATHERED
+from loraplex.models.config import AnyModule, ModelConfig, bare_name
+from loraplex.runtime.errors import InvalidArgumentError
+
+# What torch.compile, checkpointing and FSDP put into a module's name.
+_HIDDEN_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_NAME = r"(\.(?!weight$|bias$)[^.]+)?"  # the adapter's name, in a raw state dict
+# The endings of keys, and the part of a module that each one means. "base" parts are the
+# model's own parameters, which a tied embedding and head share. "own" parts are copies.
+_ENDINGS = {
+    rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}": "A",
+    rf"lora_B{_NAME}\.weight|lora_embedding_B{_NAME}": "B",
+    rf"lora_B{_NAME}\.bias": "B's bias",
+    rf"lora_magnitude_vector{_NAME}(\.weight)?|m": "magnitude",
+    r"lora_a": "mlx A",
+    r"lora_b": "mlx B",
+    rf"(token_adapter\.)?trainable_tokens_delta{_NAME}": "token rows",
+    rf"modules_to_save{_NAME}\.weight": "own weight",
+    rf"modules_to_save{_NAME}\.bias": "own bias",
+    r"((token_adapter\.)?base_layer|original_module)\.weight": "base weight",
+    r"(base_layer|original_module)\.bias": "base bias",
+    r"weight": "weight",
+    r"bias": "bias",
+}
+# What VeLoRA and MonteCLoRA keep for training, and buffers that transformers works out afresh.
+_INERT = re.compile(r"\.(lora_velora_embed|lora_monteclora_sampler|rotary_emb\.inv_freq)(\.|$)")
+_KEY_NAMES = {"A": "lora_A", "B": "lora_B", "B's bias": "lora_B.bias"}
+
+
+class SavedTensors:
+    """An adapter's tensors. Each is handed out once, so that those left over are known."""
+
+    def __init__(
+        self, tensors: Mapping[str, torch.Tensor], config: AdapterConfig, model: ModelConfig
+    ) -> None:
+        every: list[AnyModule] = [*model.modules, *model.vision_modules]
+        modules = {bare_name(module.name): module for module in every}
+        self._parts: dict[tuple[str, str], tuple[str, torch.Tensor]] = {}
+        self._names: dict[str, str] = {}
+        # PEFT ties the head to a saved embedding, and takes the head out of modules_to_save.
+        ties = model.tied_head and config.ties_weights and config.saves(model.embedding.name)
+        strays = []
+        for key, tensor in tensors.items():
+            name, short_name, part = _split(key)
+            if (module := modules.get(short_name)) is None:
+                if not _INERT.search(key):
+                    strays.append(key)
+                continue
+            if part in ("weight", "bias"):
+                is_own = config.saves(name) or (ties and module is model.head)
+                part = f"{'own' if is_own else 'base'} {part}"
+            elif part.startswith("mlx") and tensor.ndim == 2:
+                part, tensor = part[-1], tensor.T
+            first_key, first = self._parts.setdefault((module.name, part), (key, tensor))
+            if first is not tensor and not torch.equal(first, tensor):
+                raise InvalidArgumentError(
+                    f"{first_key} and {key} are the same tensor, and differ. "
+                    "Save one adapter, with PEFT's save_pretrained"
+                )
+            self._names[module.name] = name
+        _refuse_strays(strays)
+
+    def name(self, module: AnyModule) -> str:
+        """As it was called in training, which is what the config's patterns were written for."""
+        return self._names.get(module.name, module.name)
+
+    def has_any(self, modules: Iterable[AnyModule]) -> bool:
+        return any(module.name in self._names for module in modules)
+
+    def peek(self, module: AnyModule, part: str) -> torch.Tensor | None:
+        return self._parts.get((module.name, part), ("", None))[1]
+
+    def take(self, module: AnyModule, part: str, *shape: int) -> torch.Tensor | None:
+        key, tensor = self._parts.pop((module.name, part), ("", None))
+        if tensor is not None and tensor.shape != shape:
+            if tensor.ndim == 1 < len(shape):
+                raise InvalidArgumentError(f"{key} is flat, not {list(shape)}. {UNGATHERED}")
+            raise InvalidArgumentError(
+                f"{key} is {list(tensor.shape)}, where this model and the adapter's config call "
+                f"for {list(shape)}. {_remedy(part, tensor.shape, shape)}"
+            )
+        return tensor
+
+    def require(self, module: AnyModule, part: str, *shape: int) -> torch.Tensor:
+        if (tensor := self.take(module, part, *shape)) is None:
+            raise InvalidArgumentError(
+                f"its config calls for {_KEY_NAMES.get(part, part)} of {module.name}, which is "
+                "missing from its weights. Save it again, or serve it on its own base model"
+            )
+        return tensor
+
+    def require_all_taken(self) -> None:
+        if self._parts:
+            keys = sorted(key for key, _ in self._parts.values())
+            raise InvalidArgumentError(
+                f"{len(keys)} of its tensors would go unused, such as {keys[0]}. Either its config "
+                "is not the one that it was trained with, or it replaces a projection whole. "
+                f"Restore the config, or: {MERGE.lower()}"
+            )
+
+
+def finite(tensor: torch.Tensor, module: AnyModule) -> torch.Tensor:
+    if not tensor.isfinite().all():
+        raise not_finite(module)
+    return tensor
+
+
+def not_finite(module: AnyModule) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"its weights for {module.name} hold NaN or infinity, or overflow the server's dtype. "
+        "Use a checkpoint from before the training diverged"
+    )
+
+
+@lru_cache(8192)  # adapters of one model have the same keys
+def _split(key: str) -> tuple[str, str, str]:
+    """The module's name, that name without wrappers, and the part."""
+    key = _HIDDEN_WRAPPERS.sub("", key)
+    for ending, part in _ENDINGS.items():
+        if match := re.search(rf"\.({ending})$", key):
+            name = key[: match.start()].removeprefix("module.").removeprefix("base_model.model.")
+            return name, bare_name(name), part
+    return key, bare_name(key), "weight"  # a parameter that stands alone, if anything
+
+
+def _remedy(part: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> str:
+    """A tensor of another rank is no sign of another base model."""
+    axis = {"A": 1, "B": 0}.get(part)  # whose length the model sets
+    if axis is not None and len(found) == 2 and found[axis] == wanted[axis]:
+        return "Its r or rank_pattern is not that of its weights: restore its own config"
+    return "Serve it on the base model that it was trained on"
+
+
+def _refuse_strays(keys: list[str]) -> None:
+    for key in keys:
+        if re.search(r"(^|\.)(score|classifier|v_head|qa_outputs)\.", key):
+            raise InvalidArgumentError(
+                f"it has a classification head ({key}) and generates no text. "
+                "Serve it from a classification server"
+            )
+    if keys:
+        raise InvalidArgumentError(
+            f"{len(keys)} of its tensors belong to no module that can be adapted in this model, "
+            f"such as {min(keys)}. Serve it on the base model that it was trained on"
+        )

@@ -1,0 +1,215 @@
+"""Turns an adapter's folder into what the engine runs, using every tensor or refusing it all."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from pathlib import Path
+
+from loraplex.adapters.peft.config import AdapterConfig, parse_config
+from loraplex.adapters.peft.files import (
+    CONFIG_FILE,
+    EMBEDDER_FILE,
+    TEXT_FILES,
+    UNREAD_FILES,
+    WEIGHTS_FILES,
+    Stamp,
+    content_digest,
+    file_bytes,
+    parse_tensors,
+)
+from loraplex.adapters.peft.keys import SavedTensors
+from loraplex.adapters.peft.layers import LayerChanges
+from loraplex.adapters.peft.shards import cut_adaptation
+from loraplex.adapters.peft.text import TextReader
+from loraplex.adapters.peft.tower import read_tower_edit
+from loraplex.adapters.peft.vocabulary import VocabularyChanges
+from loraplex.kernels.interface import Kernels
+from loraplex.layers.adaptation import Adaptation
+from loraplex.layers.sharding import Shard
+from loraplex.loading.checkpoint import Checkpoint
+from loraplex.loading.download import refuse_text_placeholders
+from loraplex.loading.weight_files import other_weights
+from loraplex.models.config import ModelConfig
+from loraplex.multimodal.tower import TowerEdit
+from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.runtime.parsing import PLACEHOLDER_BYTES, parse_object, refuse_placeholder
+from loraplex.runtime.values import format_size
+from loraplex.text.tokenizer import TextRules
+
+# A loaded tokenizer takes about this many times the size of its files.
+_TOKENIZER_GROWTH = 10
+_MAX_CONFIG_BYTES: float = 4 * 2**20
+_MAX_TEXT_BYTES = 128 * 2**20
+
+
+class UnsupportedError(InvalidArgumentError):
+    """The config is whole and asks for what cannot be served. No unfinished copy explains it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    digest: str  # of its files' content, which is its identity
+    adaptation: Adaptation  # the first rank's
+    tower: TowerEdit | None
+    text: TextRules
+    invocation: tuple[int, ...]  # for activated LoRA
+    is_dormant: bool  # an activated LoRA that no prompt activates
+    replaces: str | None  # what it does to the base's weights besides adding deltas, if anything
+    targets: tuple[str, ...]  # the last parts of the adapted modules' names
+    warnings: tuple[str, ...]
+    num_bytes: int  # in host memory on all ranks, without its tokenizer
+    tokenizer_bytes: int  # 0 for the base model's
+
+    @property
+    def unmixable(self) -> str | None:
+        """Why it is no sum of deltas, if it is not."""
+        return "is an activated LoRA" if self.invocation else self.replaces
+
+
+@dataclass(frozen=True)
+class AdapterReader:
+    """Safe to call from any thread. The base's weights are read only for DoRA and the like."""
+
+    model_name: str
+    shards: Sequence[Shard]  # one for each rank
+    base: Callable[[], Checkpoint]
+    kernels: Kernels
+    text: TextReader
+    adopt: Callable[[Sequence[Adaptation]], Adaptation] = itemgetter(0)  # see ModelRunner.adopt
+    max_bytes: float = math.inf  # of the weights file
+
+    @property
+    def model(self) -> ModelConfig:
+        return self.shards[0].model
+
+    @cached_property
+    def _module_names(self) -> set[str]:
+        """Their last parts."""
+        every = (self.model.modules, self.model.vision_modules)
+        return {module.name.rpartition(".")[2] for modules in every for module in modules}
+
+    def check_size(self, name: str, size: int) -> None:
+        """Of a file that is to be read."""
+        limit, remedy = _MAX_CONFIG_BYTES if name == CONFIG_FILE else _MAX_TEXT_BYTES, ""
+        if name in WEIGHTS_FILES:
+            limit, remedy = self.max_bytes, " (max_adapter_bytes)"
+        if size > limit:
+            raise UnsupportedError(
+                f"its {name} has {format_size(size)}, and the limit is {format_size(limit)}{remedy}"
+            )
+
+    def check_sizes(self, stamp: Stamp) -> None:
+        read = (CONFIG_FILE, stamp.weights_file, *TEXT_FILES)
+        for name, file in stamp.items():
+            if name in read:
+                self.check_size(name, file.size)
+
+    def check_files(self, folder: Path, stamp: Stamp) -> tuple[str, ...]:
+        """All that can be told from the files' names and sizes. Returns warnings."""
+        if EMBEDDER_FILE in stamp:
+            raise UnsupportedError(
+                f"its {EMBEDDER_FILE} shows that it was trained to make embeddings. "
+                "Run it with sentence-transformers. If it was trained to generate, delete that file"
+            )
+        if (weights := stamp.weights_file) is None:
+            raise InvalidArgumentError(
+                f"it has no weights file: none of {', '.join(WEIGHTS_FILES)}. "
+                f"{other_weights(folder)}Copy it again, or save it with PEFT's save_pretrained"
+            )
+        if stamp.weights_bytes <= PLACEHOLDER_BYTES:
+            refuse_placeholder((folder / weights).read_bytes(), weights)
+        return tuple(
+            f"the weights in its {name} are not applied, as in PEFT"
+            for name in UNREAD_FILES
+            if name in stamp
+        )
+
+    def check_config(self, source: bytes) -> tuple[AdapterConfig, tuple[str, ...]]:
+        """All that can be told without the weights: the config, and warnings."""
+        raw = parse_object(source, CONFIG_FILE)
+        try:
+            config = parse_config(raw)
+        except InvalidArgumentError as error:
+            raise UnsupportedError(str(error)) from None
+        names, targets = self.model.names, config.target_modules
+        # A pattern or a full name may be for a wrapped model, which only the weights show.
+        ends = {name.rpartition(".")[2] for name in targets} if isinstance(targets, list) else ()
+        if ends and self._module_names.isdisjoint(ends):
+            known = ", ".join(sorted({m.name.rpartition(".")[2] for m in self.model.projections}))
+            raise UnsupportedError(
+                f"its target_modules {shown(targets)} match no module of this "
+                f"{self.model.family} model ({known}, {names.embedding}, lm_head). "
+                f"Serve it on its own base model, {shown(config.base_model)}"
+            )
+        warnings = config.warnings
+        if config.base_model and not _same_model(config.base_model, self.model_name):
+            warnings += (f"it was trained on {shown(config.base_model)}, not {self.model_name!r}",)
+        return config, warnings
+
+    def read(self, folder: Path, stamp: Stamp) -> Adapter:
+        """Raises OSError for a file that cannot be read, and InvalidArgumentError for a bad one."""
+        self.check_sizes(stamp)
+        source = (folder / CONFIG_FILE).read_bytes()
+        config, warnings = self.check_config(source)
+        warnings += self.check_files(folder, stamp)
+        assert stamp.weights_file is not None
+        texts = {name: (folder / name).read_bytes() for name in TEXT_FILES if name in stamp}
+        if texts:
+            refuse_text_placeholders(folder, "its")
+        with self.kernels.spare_cores(1), file_bytes(folder / stamp.weights_file) as data:
+            digest = content_digest({CONFIG_FILE: source, "weights": data.numpy(), **texts})
+            saved = SavedTensors(parse_tensors(stamp.weights_file, data), config, self.model)
+            return self._build(digest, config, saved, texts, warnings)
+
+    def _build(
+        self,
+        digest: str,
+        config: AdapterConfig,
+        saved: SavedTensors,
+        texts: dict[str, bytes],
+        warnings: tuple[str, ...],
+    ) -> Adapter:
+        layers = LayerChanges(saved, config, self.model, self.base, self.kernels.storage_dtype)
+        for module in self.model.modules[:-2]:
+            (layers.add_norm if module.is_norm else layers.add_projection)(module)
+        vocabulary = VocabularyChanges(saved, config, self.model, self.base, layers)
+        tower = read_tower_edit(saved, config, self.model.vision, self.base, layers)
+        saved.require_all_taken()
+        if not layers.adapted and not layers.replaced:
+            raise InvalidArgumentError("it would change nothing in this model. Save it again")
+        shards = [cut_adaptation(shard, layers, vocabulary, self.kernels) for shard in self.shards]
+
+        text = self.text.read(texts)
+        size = sum(s.num_bytes + s.tiled.table.nbytes + s.tiled.tile_entries.nbytes for s in shards)
+        own_tokenizer = text.tokenizer is not self.text.base.tokenizer
+        targets = tuple(sorted({module.name.rpartition(".")[2] for module in layers.adapted}))
+        return Adapter(
+            digest=digest,
+            adaptation=self.adopt(shards),
+            tower=tower,
+            text=text,
+            invocation=config.invocation,
+            is_dormant=config.is_dormant,
+            replaces=next(iter(layers.replaced), None),
+            targets=targets,
+            warnings=warnings + vocabulary.warnings,
+            num_bytes=size + (tower.num_bytes if tower else 0),
+            tokenizer_bytes=own_tokenizer * _TOKENIZER_GROWTH * sum(map(len, texts.values())),
+        )
+
+
+def refusal(name: str, reason: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"adapter {shown(name)} is refused: {reason}")
+
+
+def _same_model(a: str, b: str) -> bool:
+    """By the last part of the name, since a hub id, its cache and a local copy share only that."""
+
+    def last(name: str) -> str:
+        name = re.sub(r"/snapshots/\w+/?$", "", name.replace("\\", "/")).replace("--", "/")
+        return name.rstrip("/").rpartition("/")[2].lower()
+
+    return last(a) == last(b)

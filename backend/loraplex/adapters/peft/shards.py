@@ -1,0 +1,51 @@
+"""Cuts an adapter's changes down to one rank's part, laid out for its back end."""
+
+import torch
+
+from loraplex.adapters.peft.keys import finite, not_finite
+from loraplex.adapters.peft.layers import LayerChanges
+from loraplex.adapters.peft.vocabulary import VocabularyChanges
+from loraplex.kernels.interface import Kernels
+from loraplex.kernels.tiling import NotFiniteError, tile_adapter
+from loraplex.layers.adaptation import Adaptation, EmbeddingDelta, TableEdit
+from loraplex.layers.sharding import Shard
+from loraplex.models.config import Module
+
+
+def cut_adaptation(
+    shard: Shard, layers: LayerChanges, vocabulary: VocabularyChanges, kernels: Kernels
+) -> Adaptation:
+    """The result shares no memory with the adapter's file."""
+    model, columns = shard.model, shard.hidden
+    deltas = {target: shard.cut_lora(target, lora) for target, lora in layers.deltas.items()}
+    affines = {target: shard.cut_affine(target, both) for target, both in layers.affines.items()}
+    try:
+        tiled = tile_adapter(deltas, model.num_targets, shard.page(kernels.dtype), affines)
+    except NotFiniteError as error:
+        raise not_finite([m for m in model.modules if m.target <= error.target][-1]) from None
+
+    packed: dict[int, torch.Tensor] = {}  # so that a tied pair is stored once
+
+    def cut(edit: TableEdit | None, module: Module) -> TableEdit | None:
+        def own(tensor: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+            copy = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            return finite(copy, module)
+
+        if edit is None:
+            return None
+        if edit.weight is not None and id(edit.weight) not in packed:
+            packed[id(edit.weight)] = finite(kernels.pack(edit.weight[:, columns]), module)
+        rows = None if edit.rows is None else own(edit.rows[:, columns], kernels.dtype)
+        deltas = tuple(
+            EmbeddingDelta(
+                own(a, a.dtype),
+                own(b[:, columns]),
+                scale,
+                None if gain is None else own(gain[columns]),
+            )
+            for a, b, scale, gain in edit.deltas
+        )
+        return TableEdit(packed.get(id(edit.weight)), edit.token_ids, rows, deltas, edit.gain)
+
+    edits = cut(vocabulary.embedding, model.embedding), cut(vocabulary.head, model.head)
+    return Adaptation(tiled, layers.features, vocabulary.size, *edits)

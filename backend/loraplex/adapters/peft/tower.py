@@ -1,0 +1,69 @@
+"""An adapter's changes to a vision tower and its connector."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from loraplex.adapters.peft.config import AdapterConfig
+from loraplex.adapters.peft.keys import SavedTensors, finite
+from loraplex.adapters.peft.layers import LayerChanges
+from loraplex.loading.checkpoint import Checkpoint
+from loraplex.models.config import Vision, VisionModule
+from loraplex.multimodal.tower import TowerEdit
+from loraplex.runtime.errors import InvalidArgumentError
+
+
+def read_tower_edit(
+    saved: SavedTensors,
+    config: AdapterConfig,
+    vision: Vision | None,
+    base: Callable[[], Checkpoint],
+    layers: LayerChanges,
+) -> TowerEdit | None:
+    """The result shares no memory with the adapter's file.
+
+    With no tensor for the tower there is no change, whatever the targets match: PEFT would give
+    those modules a fresh LoRA, whose delta is zero.
+    """
+    if vision is None or not saved.has_any(vision.modules):
+        return None
+    deltas, gains, parameters = {}, {}, {}
+    for module in vision.modules:
+
+        def own(tensor: torch.Tensor, module: VisionModule = module) -> torch.Tensor:
+            return finite(tensor.clone(memory_format=torch.contiguous_format), module)
+
+        for kind, shape in module.shapes.items():
+            name = module.parameter(kind)
+            value = layers.take_parameter(module, kind or "weight", *shape)
+            if value is None and config.saves(module.name):
+                saved.require(module, f"own {kind or 'weight'}")
+            if value is not None and not torch.equal(
+                value.float(), base().read(name, *shape).float()
+            ):
+                parameters[name] = own(value)
+                layers.replaced.append("replaces weights of the vision tower or the connector")
+
+        if not module.is_linear:
+            if saved.peek(module, "A") is not None:
+                raise InvalidArgumentError(
+                    f"it has a LoRA on {module.name}, and in a vision tower only linear modules "
+                    "are implemented. Train it without that target"
+                )
+        elif lora := layers.take_lora(
+            module, module.shapes["weight"][1], module.shapes["weight"][0]
+        ):
+            if config.invocation:
+                raise InvalidArgumentError(
+                    f"it is an activated LoRA on {module.name}, where there are no tokens to "
+                    "activate it. Train it without the vision tower and the connector"
+                )
+            bias = None if lora.bias is None else own(lora.bias)
+            deltas[module.name] = replace(lora, a=own(lora.a), b=own(lora.b), bias=bias)
+            if config.dora:
+                layers.replaced.append("uses DoRA")
+                name = module.parameter("weight")
+                weight = parameters.get(name, base().read(name, *module.shapes["weight"]))
+                gains[module.name] = own(layers.dora_gain(module, lora, weight))
+    return TowerEdit(deltas, gains, parameters) if deltas or parameters else None

@@ -1,0 +1,165 @@
+"""An adapter's changes to the embedding and the head, and so perhaps to the vocabulary."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from loraplex.adapters.peft.config import AdapterConfig
+from loraplex.adapters.peft.keys import SavedTensors
+from loraplex.adapters.peft.layers import LayerChanges, equal_values
+from loraplex.kernels.tiling import LoraWeights
+from loraplex.layers.adaptation import EmbeddingDelta, Feature, TableEdit
+from loraplex.loading.checkpoint import Checkpoint
+from loraplex.loading.weights import norming_gain
+from loraplex.models.config import ModelConfig, Module
+from loraplex.runtime.errors import InvalidArgumentError
+
+Rows = tuple[torch.Tensor, torch.Tensor]  # sorted token ids, and their rows
+
+
+class VocabularyChanges:
+    """Works out `size`, `embedding` and `head`. The head's LoRA joins the layers' changes.
+
+    The edits are for the whole model and not packed, and may be views of the adapter's file.
+    """
+
+    def __init__(
+        self,
+        saved: SavedTensors,
+        config: AdapterConfig,
+        model: ModelConfig,
+        base: Callable[[], Checkpoint],
+        layers: LayerChanges,
+    ) -> None:
+        self._saved, self._config, self._model = saved, config, model
+        self._base, self._layers = base, layers
+        self.warnings: tuple[str, ...] = ()
+        tables, rows = self._take_tables(), self._take_rows()
+        sizes = [len(table) for table in tables.values()] or [model.vocab_size]
+        trained = [int(ids[-1]) + 1 for ids, _ in rows.values()]
+        self.size = max(sizes + trained) if max(sizes + trained) > model.vocab_size else min(sizes)
+        modules = (model.embedding, model.head)
+        self._tables = {m: self._resized(m, tables.get(m), rows.get(m)) for m in modules}
+
+        edits = []
+        for module, table in self._tables.items():
+            edit = None if table is None else TableEdit(table)
+            if table is not None and module is model.head and model.normed_head:
+                edit = TableEdit(table, gain=norming_gain(table))
+            if module in rows:
+                self._refuse_if_normed(module)
+                ids, values = rows[module]
+                edit = replace(edit or TableEdit(), token_ids=ids, rows=values)
+            if edit is not None:
+                layers.replaced.append(f"replaces rows of {module.name}")
+            edits.append(edit)
+        self.embedding, self.head = edits
+        self._add_loras()
+
+    def _take_tables(self) -> dict[Module, torch.Tensor]:
+        """The matrices that PEFT would run with, where the file has them."""
+        embedding, head = self._model.embedding, self._model.head
+        own: dict[Module, torch.Tensor] = {}
+        shared: dict[Module, torch.Tensor] = {}
+        for module in (embedding, head):
+            for found, part in ((own, "own weight"), (shared, "base weight")):
+                if (tensor := self._saved.peek(module, part)) is not None:
+                    shape = (*tensor.shape[:1], self._model.hidden_size)
+                    found[module] = self._saved.require(module, part, *shape)
+        tied = self._model.tied_head
+        for found, share in ((shared, tied), (own, tied and self._config.ties_saved)):
+            if share and found:
+                # They are one parameter in PEFT, and the head is loaded last.
+                found[embedding] = found[head] = found[head if head in found else embedding]
+        for module in (embedding, head):
+            if module not in own and self._config.saves(module.name):
+                self._saved.require(module, "own weight")
+        return shared | own
+
+    def _take_rows(self) -> dict[Module, Rows]:
+        embedding, head = self._model.embedding, self._model.head
+        rows = {}
+        listed = {
+            head if name == head.name else embedding: ids
+            for name, ids in self._config.trainable_tokens.items()
+        }
+        for module in (embedding, head):
+            ids = listed.get(module)
+            if module is head and self._model.tied_head and ids == listed.get(embedding):
+                continue  # tied to the embedding's, below
+            if ids:
+                values = self._saved.require(
+                    module, "token rows", len(ids), self._model.hidden_size
+                )
+                ordered, order = torch.tensor(ids).sort()
+                rows[module] = (ordered, values[order])
+        if self._model.tied_head and embedding in rows and head not in rows:
+            rows[head] = rows[embedding]
+            self._saved.take(head, "token rows", *rows[head][1].shape)  # some versions save a copy
+        return rows
+
+    def _resized(
+        self, module: Module, table: torch.Tensor | None, rows: Rows | None
+    ) -> torch.Tensor | None:
+        """A matrix of `size` rows, or None if the base's will do."""
+        if self.size == self._model.vocab_size and (table is None or len(table) == self.size):
+            if table is None:
+                return None
+            return None if equal_values(table, self._base().weight(module)) else table
+        table = self._base().weight(module)[: self.size] if table is None else table
+        missing = self.size - len(table)
+        covered = 0 if rows is None else int((rows[0] >= len(table)).sum())
+        if missing < 0 or covered < missing:
+            raise InvalidArgumentError(
+                f"its vocabulary has {self.size} tokens, but it has {len(table)} rows for "
+                f"{module.name}. Train with the embedding and the head in modules_to_save"
+            )
+        return torch.cat([table, table.new_zeros(missing, table.shape[1])]) if missing else table
+
+    def _refuse_if_normed(self, module: Module) -> None:
+        if module.role == "head" and self._model.normed_head:
+            raise InvalidArgumentError(
+                "it adapts lm_head, which in this model is a NormHead that PEFT cannot adapt. "
+                "Train it with lm_head in modules_to_save instead"
+            )
+
+    def _weight(self, module: Module) -> torch.Tensor:
+        table = self._tables[module]
+        return self._base().weight(module) if table is None else table
+
+    def _add_loras(self) -> None:
+        config, layers, hidden = self._config, self._layers, self._model.hidden_size
+        embedding, head = self._model.embedding, self._model.head._replace(widths=(self.size,))
+        lookup = layers.take_lora(embedding, self.size, hidden)
+        if lookup is not None:
+            if config.invocation:
+                raise InvalidArgumentError(
+                    "it is an activated LoRA on the embedding, which PEFT refuses too. "
+                    "Train it without that target"
+                )
+            gain = None
+            if config.dora:
+                layers.replaced.append("uses DoRA")
+                gain = layers.dora_gain(embedding, lookup, self._weight(embedding).T)
+            delta = EmbeddingDelta(lookup.a.T, lookup.b.T, lookup.scale, gain)
+            self.embedding = replace(self.embedding or TableEdit(), deltas=(delta,))
+
+        shared = lookup if self._model.tied_head and (config.ties_lora or config.is_mlx) else None
+        lora = layers.take_lora(head, hidden, self.size, len(shared.a) if shared else None)
+        if lora is None and shared is not None:
+            lora = LoraWeights(shared.b.T, shared.a.T, config.rank_and_scale(head.name)[1])
+        elif lora and shared and not equal_values(lora.a, shared.b.T):
+            # On a half-precision base, PEFT's cast of the adapter to fp32 breaks the tie.
+            self.warnings = (
+                "its embedding's and head's LoRAs differ in spite of ensure_weight_tying. Each is "
+                "served as it was trained, whereas PEFT on an fp32 base gives both the head's",
+            )
+        if lora is not None:
+            self._refuse_if_normed(head)
+            layers.features |= Feature.HEAD
+            layers.add_delta(head, lora)
+            if config.dora:
+                layers.replaced.append("uses DoRA")
+                gain = layers.dora_gain(head, lora, self._weight(self._model.head))
+                layers.add_affine(head, gain, 0 * gain)

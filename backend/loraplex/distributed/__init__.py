@@ -1,0 +1,1 @@
+"""Tensor parallelism: the processes of the other ranks, and sums across them."""

@@ -1,0 +1,89 @@
+"""The process of a rank other than the first. It decides nothing, and does as it is told."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any
+
+from loraplex.distributed.collectives import Collectives
+from loraplex.distributed.link import Blend, Forget, Link, Loaded, Place, Start, Step
+from loraplex.loading.checkpoint import Checkpoint
+from loraplex.runner.loading import load_rank
+from loraplex.runner.model_runner import ModelRunner
+from loraplex.runtime.errors import LoraplexError, as_loraplex_error
+
+
+def main() -> None:
+    # A signal to the whole process group is the first rank's to act on.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    steps, cargo = (Link(socket.socket(fileno=int(descriptor))) for descriptor in sys.argv[1:])
+    held: dict[int, Any] = {}  # by key
+    threading.Thread(target=_receive_shards, args=(cargo, held), daemon=True).start()
+    try:
+        _follow(_load(steps), steps, held)
+    except Exception as error:
+        if not isinstance(error, LoraplexError | ConnectionError):
+            traceback.print_exc()
+        with contextlib.suppress(OSError):
+            steps.send(as_loraplex_error(error))
+    os._exit(1)  # a process group's destructor may wait for the other ranks
+
+
+def _load(steps: Link) -> ModelRunner:
+    start: Start = steps.receive()
+    group = Collectives(start.plan, start.rendezvous)
+    checkpoint = Checkpoint(Path(os.fsdecode(start.folder)), start.plan.shard.model)
+    forward = ModelRunner(*load_rank(start.plan, checkpoint, group))
+    steps.send(Loaded(forward.num_pages, *forward.describe()))
+    steps.receive()  # the others may take far longer to load than a rendezvous waits
+    group.join()
+    forward.warm_up(_ignore)
+    return forward
+
+
+def _follow(forward: ModelRunner, steps: Link, held: dict[int, Any]) -> None:
+    while True:
+        for message in steps.receive():
+            match message:
+                case Place(key, shard, pages):
+                    held[key] = forward.place(held[shard], pages)
+                case Blend(key, terms):
+                    held[key] = forward.blend([(held[part], weight) for part, weight in terms])
+                case Forget(key):
+                    del held[key]
+                case Step():
+                    _run(forward, message, held)
+
+
+def _run(forward: ModelRunner, step: Step, held: dict[int, Any]) -> None:
+    runs = [
+        run if key is None else run._replace(adapter=held[key])
+        for run, key in zip(step.runs, step.adapters, strict=True)
+    ]
+    forward.run(runs, step.groups, _ignore)
+
+
+def _receive_shards(cargo: Link, held: dict[int, Any]) -> None:
+    """Also ends the process when the first rank is gone, whatever the main thread is stuck in."""
+    try:
+        while True:
+            held.update([cargo.receive()])
+            cargo.send(None)
+    except Exception as error:
+        if not isinstance(error, ConnectionError):
+            traceback.print_exc()
+        os._exit(1)
+
+
+def _ignore(*_: object) -> None:
+    """Only the first rank's logits mean anything."""
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""The adapters whose weights are in the pool, and mixes of them."""
+
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+from loraplex.adapters.peft.reader import Adapter
+from loraplex.adapters.selection import Selection
+from loraplex.layers.adaptation import DeviceAdapter
+from loraplex.runner.model_runner import ModelRunner
+from loraplex.scheduling.pages import AdapterNeed
+
+
+def needs_of(selection: Selection | None) -> tuple[AdapterNeed, ...]:
+    if selection is None:
+        return ()
+    return tuple(
+        AdapterNeed(
+            adapter.digest, adapter.adaptation.num_pages, adapter.digest in selection.pinned
+        )
+        for adapter, _ in selection.terms
+    )
+
+
+class ResidentAdapters:
+    """The scheduler says whose pages are whose. This fills them, when a step first needs them."""
+
+    def __init__(self, forward: ModelRunner) -> None:
+        self._forward = forward
+        self._placed: dict[str, DeviceAdapter] = {}  # by digest
+        # A mix lives for as long as a sample holds on to it.
+        self._blends: WeakValueDictionary[object, DeviceAdapter] = WeakValueDictionary()
+
+    def __contains__(self, digest: object) -> bool:
+        return digest in self._placed
+
+    def forget(self, digest: str) -> None:
+        self._placed.pop(digest, None)
+
+    def get(
+        self, selection: Selection, pages: Sequence[Sequence[int]], *, active: bool = True
+    ) -> DeviceAdapter:
+        """Unless `active`, the deltas are left out, as before an activated LoRA's invocation."""
+        terms = tuple(
+            (self._place(adapter, own), weight * active)
+            for (adapter, weight), own in zip(selection.terms, pages, strict=True)
+        )
+        if selection.is_plain and active:
+            return terms[0][0]
+        if (blended := self._blends.get(terms)) is None:
+            blended = self._blends[terms] = self._forward.blend(terms)
+        return blended
+
+    def place_ahead(self, selection: Selection, pages: Sequence[Sequence[int]]) -> None:
+        for (adapter, _), own in zip(selection.terms, pages, strict=True):
+            if adapter.digest not in self._placed:
+                self._placed[adapter.digest] = self._forward.place_ahead(adapter.adaptation, own)
+
+    def _place(self, adapter: Adapter, pages: Sequence[int]) -> DeviceAdapter:
+        if adapter.digest not in self._placed:
+            self._placed[adapter.digest] = self._forward.place(adapter.adaptation, pages)
+        return self._placed[adapter.digest]

@@ -1,0 +1,1 @@
+"""Turns a request into tokens: chats, chunks, pictures and grammars."""

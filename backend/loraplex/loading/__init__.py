@@ -1,0 +1,1 @@
+"""The hub, checkpoint files, and the formats of the weights in them."""

@@ -1,0 +1,1 @@
+"""Pictures, the vision towers that encode them, and their cache."""

@@ -1,0 +1,1 @@
+"""Runs a scheduled batch on one device: tensors, launch, collect, and replays."""

@@ -1,0 +1,116 @@
+"""Replays decode steps as CUDA graphs. Launching their kernels takes longer than running them."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from loraplex.kernels.batching import Batch, Run, build_batch, static_size
+from loraplex.kernels.layout import PAGE_TOKENS, PageShape, Pool
+from loraplex.kernels.probe import TOLERANCE, relative_error
+from loraplex.kernels.tiling import LoraWeights, tile_adapter
+from loraplex.layers.adaptation import Adaptation, DeviceAdapter, Feature
+from loraplex.models.decoder import Decoder, features_of
+
+log = logging.getLogger(__name__)
+
+_MAX_ROWS = 256
+_MAX_GRAPHS = 256
+
+
+class DecodeGraphs:
+    """One graph for each shape of step, captured when that shape is first met.
+
+    Nothing of a request is baked in: kernels find pages and adapters through the static buffer.
+    """
+
+    def __init__(self, decoder: Decoder, pool: Pool) -> None:
+        self._decoder = decoder
+        self._pool = pool
+        # Sequences may share pages, so their lists can be longer in all than the pool.
+        longest = min(len(pool.pages), -(-decoder.config.context_length // PAGE_TOKENS))
+        size = static_size(_MAX_ROWS, _MAX_ROWS * longest)
+        self._static = torch.zeros(size, dtype=torch.int64, device=decoder.kernels.device)
+        shape, kernels = (_MAX_ROWS, decoder.config.hidden_size), decoder.kernels
+        self._embeddings = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
+        self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._stream = torch.cuda.Stream()
+        self._memory = torch.cuda.graph_pool_handle()  # shared, since one replays at a time
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def clear(self) -> None:
+        while self._graphs:
+            self._graphs.popitem()[1][0].reset()
+
+    def can_run(self, runs: Sequence[Run[DeviceAdapter]]) -> bool:
+        return len(runs) <= _MAX_ROWS and all(len(run.token_ids) == 1 for run in runs)
+
+    def forward(self, runs: Sequence[Run[DeviceAdapter]]) -> torch.Tensor:
+        """As Decoder.forward. The next step overwrites the result."""
+        decoder = self._decoder
+        batch = build_batch(runs, decoder.kernels, decoder.config.group_size, self._static)
+        # Outside the graph, because an adapter's changes to the embedding are its own tensors.
+        x = self._embeddings[: len(batch.token_ids)].copy_(decoder.embed(batch))
+        if (shape := _shape(batch)) in self._graphs:
+            graph, hidden = self._graphs[shape]
+            graph.replay()
+            return hidden[: len(runs)]
+
+        # The step runs on the capturing stream first, so that nothing is set up during capture.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            hidden = decoder.forward(x, batch, self._pool)
+            if len(self._graphs) < _MAX_GRAPHS:
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(self._memory, capture_error_mode="thread_local")
+                try:
+                    output = decoder.forward(x, batch, self._pool)
+                finally:
+                    graph.capture_end()
+                self._graphs[shape] = (graph, output)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return hidden[: len(runs)]
+
+
+def replays_agree(decoder: Decoder, page: PageShape) -> bool:
+    """Captures one mixed batch and replays another. Warns unless that equals running it."""
+    config, kernels = decoder.config, decoder.kernels
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> torch.Tensor:
+        return (torch.randn(shape, generator=generator) * shape[1] ** -0.5).to(kernels.dtype)
+
+    weights = {
+        p.target: LoraWeights(draw(2, p.in_features), draw(p.widths[0], 2), 1.0)
+        for p in config.projections
+        if p.layer == 0
+    }
+    tiled = tile_adapter(weights, config.num_targets, page)
+    pool = Pool(page, 4 + len(tiled.pages), kernels.device)
+    adaptation = Adaptation(tiled, Feature.PROJECTIONS, config.vocab_size)
+    adapter = adaptation.place(pool, range(4, len(pool.pages)))
+    first, second = (
+        [Run([i + shift], 0, [i], adapter if i % 2 == shift else None) for i in range(4)]
+        for shift in (0, 1)
+    )
+    batch = build_batch(second, kernels, config.group_size)
+    expected = decoder.forward(decoder.embed(batch), batch, pool).cpu()
+    graphs = DecodeGraphs(decoder, pool)
+    try:
+        graphs.forward(first)
+        error = relative_error(graphs.forward(second), expected)
+    except RuntimeError as failure:
+        log.warning("CUDA graphs are off, so decoding is slower: %s", failure)
+        return False
+    if error > TOLERANCE[kernels.dtype]:
+        log.warning("CUDA graphs are off, so decoding is slower: a replay was out by %.2g", error)
+    return error <= TOLERANCE[kernels.dtype]
+
+
+def _shape(batch: Batch[DeviceAdapter]) -> tuple[int, ...]:
+    """All that a step's launches depend on, besides the contents of its tables."""
+    lora = batch.lora
+    adapted = (len(lora.segments), lora.segment_rows, lora.max_blocks) if lora else ()
+    return (len(batch.token_ids), features_of(batch) & ~Feature.HEAD, *adapted)

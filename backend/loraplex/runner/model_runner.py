@@ -1,0 +1,135 @@
+"""One device's model and pool: from a step's runs to logits."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from loraplex.kernels.batching import Run, build_batch
+from loraplex.kernels.cpu.backend import CpuKernels
+from loraplex.kernels.layout import PAGE_TOKENS, Pool
+from loraplex.kernels.tiling import tile_adapter
+from loraplex.layers.adaptation import Adaptation, DeviceAdapter, Feature, TableEdit, blend
+from loraplex.models.decoder import Decoder
+from loraplex.runner.cpu_programs import Programs
+from loraplex.runner.cuda_graphs import DecodeGraphs, replays_agree
+from loraplex.runner.side_stream import SideStream
+from loraplex.runtime.errors import StoppedError
+
+Runs = Sequence[Run[DeviceAdapter]]
+Groups = Sequence[list[int]]  # rows of a step. Those of a group have the same head matrix
+UseLogits = Callable[[int, torch.Tensor], None]  # gets a group's index and its logits
+
+
+class ModelRunner:
+    """Under tensor parallelism each rank has one, and the first rank's leads the others."""
+
+    def __init__(self, decoder: Decoder, pool: Pool) -> None:
+        self.decoder = decoder
+        self.pool = pool
+        self.num_pages = len(pool.pages)
+        self.graphs: DecodeGraphs | None = None
+        is_alone = decoder.group.size == 1
+        self._programs = None
+        if isinstance(decoder.kernels, CpuKernels) and is_alone:
+            self._programs = Programs(decoder, decoder.kernels, pool)
+        self.side_stream = SideStream() if pool.pages.is_cuda and is_alone else None
+
+    def adopt(self, shards: Sequence[Adaptation]) -> Adaptation:
+        """Gives each rank its shard of an adapter, to keep for as long as the result lives.
+
+        Unlike the other methods, it may be called from any thread.
+        """
+        (own,) = shards
+        if self.side_stream:
+            with contextlib.suppress(RuntimeError):  # without pinned memory a copy is only slower
+                return replace(own, tiled=own.tiled.pinned(self.pool.pages.device))
+        return own
+
+    def place(self, adaptation: Adaptation, pages: Sequence[int]) -> DeviceAdapter:
+        return adaptation.place(self.pool, pages)
+
+    def place_ahead(self, adaptation: Adaptation, pages: Sequence[int]) -> DeviceAdapter:
+        """As `place`, for an adapter that is not used before the next `tend`."""
+        if self.side_stream is None:
+            return self.place(adaptation, pages)
+        return adaptation.place(self.pool, pages, self.side_stream.copying)
+
+    def blend(self, terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:
+        return blend(terms)
+
+    @torch.inference_mode()
+    def run(self, runs: Runs, groups: Groups, use: UseLogits) -> None:
+        """Makes one group's logits at a time: a whole step's would take gigabytes."""
+        decoder = self.decoder
+        if self.graphs is not None and self.graphs.can_run(runs):
+            hidden = self.graphs.forward(runs)
+        else:
+            batch = build_batch(runs, decoder.kernels, decoder.config.group_size)
+            x = decoder.embed(batch)
+            if self._programs and self._programs.can_run(batch):
+                hidden = self._programs.forward(x, batch)
+            else:
+                hidden = decoder.forward(x, batch, self.pool)
+        adapters = [run.adapter for run in runs for _ in run.token_ids]
+        for index, rows in enumerate(groups):
+            some = hidden if len(rows) == len(hidden) else hidden[rows]
+            use(index, decoder.logits(some, [adapters[row] for row in rows], self.pool))
+
+    @torch.inference_mode()
+    def warm_up(self, use: UseLogits) -> None:
+        """Compiles every variant of every kernel on a GPU, so that no request waits for that.
+
+        Every rank calls it at once. It scribbles on the first pages, so the pool must be empty.
+        """
+        decoder = self.decoder
+        if decoder.kernels.device.type != "cuda":
+            return
+        self.launch_every_variant(use)
+        if decoder.group.can_capture:
+            faults = torch.tensor([float(not replays_agree(decoder, self.pool.page))])
+            if not decoder.group.sum(faults.to(decoder.kernels.device)).item():
+                self.graphs = DecodeGraphs(decoder, self.pool)
+
+    def launch_every_variant(self, use: UseLogits) -> None:
+        """`use` sees the logits of the base model's head."""
+        config, kernels = self.decoder.config, self.decoder.kernels
+        # With no tiles, every kernel is launched and finds nothing to do.
+        empty = tile_adapter({}, config.num_targets, self.pool.page)
+        plain = Adaptation(empty, Feature.PROJECTIONS, config.vocab_size)
+        cases = [plain, replace(plain, features=~Feature(0))]
+        # An adapter's own head may have any width. Multiples of 16 are compiled apart.
+        for width in (16, 17):
+            weight = torch.zeros(width, self.decoder.weights.head.in_features)
+            head = TableEdit(kernels.pack(weight))
+            cases.append(Adaptation(empty, Feature.HEAD, width, head=head))
+        for adaptation in cases:
+            adapter = adaptation.place(self.pool, [])
+            for lengths in kernels.warm_up_steps:
+                runs = [Run([0] * n, 0, [0] * -(-n // PAGE_TOKENS), adapter) for n in lengths]
+                rows = list(range(len(runs)))
+                ModelRunner.run(self, runs, [rows], (lambda *_: None) if adaptation.head else use)
+
+    def describe(self) -> list[dict[str, object]]:
+        """Each rank's process and device, and the base weights that it holds."""
+        device, size = self.decoder.kernels.device, self.decoder.weights.num_bytes
+        return [{"pid": os.getpid(), "device": str(device), "weight_bytes": size}]
+
+    def tend(self) -> None:
+        """Call it between steps. Raises StoppedError if no step can ever run again."""
+        if self.side_stream:
+            self.side_stream.join()
+
+    def require_device(self) -> None:
+        """Some faults spoil a GPU's context for good, and then every call raises."""
+        try:
+            torch.zeros(1, device=self.pool.pages.device).item()
+        except torch.OutOfMemoryError:
+            torch.cuda.empty_cache()
+        except RuntimeError as error:
+            raise StoppedError(f"the engine has stopped: {error}") from None
+
+    def close(self) -> None:
+        """Ends the other ranks."""

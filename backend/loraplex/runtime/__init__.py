@@ -1,0 +1,1 @@
+"""Errors, paths, settings and threads, which every other layer uses."""

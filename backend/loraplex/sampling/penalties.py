@@ -1,0 +1,122 @@
+"""Changes a row's logits before its token is chosen: biases, penalties, bans and the grammar."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from loraplex.sampling.draw import Draw, History
+from loraplex.sampling.transfers import upload
+from loraplex.sampling.values import MAX_SEQUENCE_TOKENS
+
+# Both are finite, so that a token is left when a grammar allows no other. Ending too early is
+# then the lesser evil.
+_TOO_EARLY, _BANNED = -1e30, -2e30
+# The logarithm of the largest factor of exponential_decay_length_penalty, which would overflow.
+_LARGEST_DECAY = 25
+
+
+def needs_adjusting(draw: Draw) -> bool:
+    is_restricted = draw.too_early or draw.forced or draw.allowed is not None
+    return draw.params.is_penalised or bool(is_restricted)
+
+
+def adjust(logits: torch.Tensor, draw: Draw) -> None:
+    """In place, with the effect of transformers' logits processors in their order."""
+    history = draw.history or History()
+    if draw.forced:
+        _fill(logits.fill_(-torch.inf), [*draw.forced], 0)
+    else:
+        _add_biases(logits, draw)
+        _penalise_repeats(logits, draw, history)
+        _favour_the_end(logits, draw)
+        _fill(logits, [*draw.too_early], _TOO_EARLY)
+    for token_ids in _bans(draw, history):
+        _fill(logits, token_ids, _BANNED)
+    if draw.allowed is not None:
+        logits.masked_fill_(upload(~draw.allowed, logits, bool), -torch.inf)
+
+
+def is_banned(draw: Draw, token_id: int) -> bool:
+    return any(token_id in token_ids for token_ids in _bans(draw, draw.history or History()))
+
+
+def _add_biases(logits: torch.Tensor, draw: Draw) -> None:
+    params = draw.params
+    found = [params.bias_arrays] if params.logit_bias else []
+    if params.sequence_bias:
+        found += params.sequence_bias.endings.after(draw.last(MAX_SEQUENCE_TOKENS))
+    for token_ids, biases in found:
+        known = token_ids < len(logits)
+        index = upload(token_ids[known], logits)
+        logits.index_add_(0, index, upload(biases[known], logits, np.float32))
+
+
+def _penalise_repeats(logits: torch.Tensor, draw: Draw, history: History) -> None:
+    """Repetition counts the prompt, and presence and frequency do not."""
+    params = draw.params
+    has_costs = params.presence_penalty or params.frequency_penalty
+    if not has_costs and params.repetition_penalty == params.encoder_repetition_penalty == 1:
+        return
+    distinct, counts, num_in_prompt = history.counts(draw)
+    seen = upload(distinct, logits)
+    values = logits.index_select(0, seen)
+    for some, penalty in (
+        (values[:num_in_prompt], 1 / params.encoder_repetition_penalty),
+        (values, params.repetition_penalty),
+    ):
+        if penalty != 1:
+            some.copy_(torch.where(some > 0, some / penalty, some * penalty))
+    if has_costs:
+        costs = params.presence_penalty * (counts > 0) + params.frequency_penalty * counts
+        values -= upload(costs, logits, np.float32)
+    logits.index_copy_(0, seen, values)
+
+
+def _favour_the_end(logits: torch.Tensor, draw: Draw) -> None:
+    if not (decay := draw.params.exponential_decay_length_penalty):
+        return
+    if (excess := draw.position - draw.prompt_length - decay[0]) > 0:
+        gain = math.expm1(min(excess * math.log(decay[1]), _LARGEST_DECAY))
+        ends = upload([i for i in draw.params.eos_token_id if i < len(logits)], logits)
+        logits.index_add_(0, ends, logits.index_select(0, ends).abs_(), alpha=gain)
+
+
+def _bans(draw: Draw, history: History) -> Iterator[np.ndarray]:
+    params = draw.params
+    if params.suppress_tokens:
+        yield params.suppress_tokens.array
+    # A forced first token is not yet the beginning.
+    begin = draw.prompt_length + (draw.prompt_length == 1 and bool(params.forced_bos_token_id))
+    if params.begin_suppress_tokens and draw.position == begin:
+        yield params.begin_suppress_tokens.array
+    if draw.forced:  # which overrides the rest
+        return
+    if params.bad_words_ids:
+        for token_ids, _ in params.bad_words_ids.endings.after(draw.last(MAX_SEQUENCE_TOKENS)):
+            yield token_ids
+    for size, end in (
+        (params.no_repeat_ngram_size, draw.position),
+        (params.encoder_no_repeat_ngram_size, draw.prompt_length),
+    ):
+        if 0 < size <= end:
+            yield _repeaters(history.tokens(draw), size, end)
+
+
+def _repeaters(tokens: np.ndarray, size: int, end: int) -> np.ndarray:
+    """The next tokens that would repeat an n-gram of that size from tokens[:end]."""
+    if size == 1:
+        return tokens[:end].copy()
+    lasts = np.flatnonzero(tokens[size - 2 : end - 1] == tokens[-1]) + size - 1
+    for back in range(2, size):
+        if len(lasts):
+            lasts = lasts[tokens[lasts - back] == tokens[-back]]
+    return tokens[lasts]
+
+
+def _fill(logits: torch.Tensor, token_ids: np.ndarray | list[int], value: float) -> None:
+    """An id outside the vocabulary stands for no token."""
+    if len(token_ids):
+        token_ids = np.asarray(token_ids)
+        logits.index_fill_(0, upload(token_ids[token_ids < len(logits)], logits), value)

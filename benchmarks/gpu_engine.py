@@ -14,7 +14,7 @@ import transformers
 from benchmarks.gpu_kernels import bandwidth
 from benchmarks.random_adapters import link_adapter, write_adapter
 from loraplex import Engine, Request, Settings
-from loraplex.models.native import read_config
+from loraplex.models.native import read_spec
 from tests.support.tiny import save_tokenizer
 
 PROMPT_TOKENS, NEW_TOKENS, NUM_ADAPTERS = 64, 64, 64
@@ -30,15 +30,12 @@ def write_model(folder: Path) -> int:
         num_hidden_layers=32 if roomy else 4,
     ).save_pretrained(folder)
     save_tokenizer(folder)
-    config = read_config(folder)
+    config = read_spec(folder)
     shapes = {f"{p.name}.weight": (p.out_features, p.in_features) for p in config.projections}
     shapes["lm_head.weight"] = (config.vocab_size, config.hidden_size)
     step_bytes = 2 * sum(rows * columns for rows, columns in shapes.values())
     shapes["model.embed_tokens.weight"] = shapes["lm_head.weight"]
-    shapes["model.norm.weight"] = (config.hidden_size,)
-    for layer in range(config.num_layers):
-        for norm in ("input_layernorm", "post_attention_layernorm"):
-            shapes[f"model.layers.{layer}.{norm}.weight"] = (config.hidden_size,)
+    shapes |= {f"{m.name}.weight": (m.in_features,) for m in config.modules if m.is_norm}
     for name, shape in shapes.items():
         values = torch.randn(shape, device="cuda", dtype=torch.bfloat16) * shape[-1] ** -0.5
         safetensors.torch.save_file({name: values + (len(shape) == 1)}, folder / name)

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.workload import NEW_TOKENS, PROMPT_TOKENS, RANK
 from loraplex.kernels.memory import reserve
-from loraplex.models.config import ModelConfig
+from loraplex.models.spec import ModelSpec
 
 
 class Rates(NamedTuple):
@@ -38,14 +38,12 @@ def measure() -> Rates:
     return Rates(flops, data.nbytes / min(_seconds(way, 5) for way in ways))
 
 
-def limits(
-    config: ModelConfig, rates: Rates, prompt_tokens: int = PROMPT_TOKENS
-) -> dict[str, float]:
+def limits(spec: ModelSpec, rates: Rates, prompt_tokens: int = PROMPT_TOKENS) -> dict[str, float]:
     """Output tokens each second, for fp32 arithmetic on 16-bit weights. A full batch is bound by
     its matmuls, and one request by the bytes that a step reads."""
-    layers = sum(p.in_features * p.out_features for p in config.projections)
-    adapter = sum(RANK * (p.in_features + p.out_features) for p in config.projections)
-    head = config.vocab_size * config.hidden_size
+    layers = spec.projection_size
+    adapter = sum(RANK * (p.in_features + p.out_features) for p in spec.projections)
+    head = spec.vocab_size * spec.hidden_size
 
     def by_arithmetic(each_token: int) -> float:
         products = (prompt_tokens + NEW_TOKENS - 1) * each_token + NEW_TOKENS * head

@@ -7,16 +7,16 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from loraplex.models.native import read_config
+from loraplex.models.native import read_spec
 
-_read_config = cache(read_config)
+_read_spec = cache(read_spec)
 
 
 def write_adapter(folder: Path, model: Path, rank: int, seed: int) -> None:
     """Alpha is twice the rank, on all seven projections, in bf16."""
     generator = torch.Generator().manual_seed(seed)
     tensors, targets = {}, set()
-    for module in _read_config(model).projections:
+    for module in _read_spec(model).projections:
         targets.add(module.name.rpartition(".")[2])
         shapes = {"A": (rank, module.in_features), "B": (module.out_features, rank)}
         for side, shape in shapes.items():

@@ -8,7 +8,7 @@ from benchmarks import machine, workload
 from benchmarks.workload import MIXES, MODEL, PROMPT_TOKENS
 from examples.local_server import local_server
 from loraplex.loading.download import locate_model
-from loraplex.models.native import read_config
+from loraplex.models.native import read_spec
 
 # name: the model, times the requests, times the prompt length
 CASES = {
@@ -31,7 +31,7 @@ def main() -> None:
                     speeds["single"] = timer(MIXES["single"])
                 rates.append(machine.measure())
         mean = machine.Rates(*map(statistics.mean, zip(*rates, strict=True)))
-        limits = machine.limits(read_config(locate_model(model)), mean, longer * PROMPT_TOKENS)
+        limits = machine.limits(read_spec(locate_model(model)), mean, longer * PROMPT_TOKENS)
         figures = [
             f"{mix} {x:.0f} ({x / limits[mix]:.2f} of the limit)" for mix, x in speeds.items()
         ]

@@ -14,7 +14,7 @@ from benchmarks import machine, peers, workload
 from benchmarks.workload import MIXES, MODEL, Timer
 from examples.local_server import local_server
 from loraplex.loading.download import locate_model
-from loraplex.models.native import read_config
+from loraplex.models.native import read_spec
 from loraplex_client import Client
 
 OURS, INT8, LIMIT = "Loraplex", "Loraplex int8", "the machine's limit"
@@ -41,7 +41,7 @@ Speeds = dict[str, dict[str, float]]  # by engine and mix
 
 def measure(timers: dict[str, Timer], rounds: int) -> Speeds:
     """The engines take turns, so that a slow spell of the machine touches them all."""
-    config, rates = read_config(locate_model(MODEL)), []
+    config, rates = read_spec(locate_model(MODEL)), []
     runs: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in timers}
     for timer in timers.values():
         timer(MIXES["distinct"], 2)

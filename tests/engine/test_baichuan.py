@@ -8,7 +8,7 @@ import sentencepiece
 import torch
 
 from loraplex import InvalidArgumentError, Request, Settings
-from loraplex.models.native import read_config
+from loraplex.models.native import read_architecture
 from loraplex.models.native.baichuan import alibi_slopes
 from tests.support.baichuan import (
     ASSISTANT,
@@ -81,10 +81,11 @@ def test_what_the_config_leaves_out_is_inferred_or_given(
     small, tmp_path, changes, settings, alibi, normed, context
 ):
     edit_json(shutil.copyfile(small.model / "config.json", tmp_path / "config.json"), **changes)
-    config = read_config(tmp_path, Settings("m", **settings))
-    found = bool(config.alibi), config.normed_head, config.context_length
+    config = read_architecture(tmp_path, Settings("m", **settings))
+    attention = config.layers[0][0]
+    found = bool(attention.alibi), config.normed_head, config.context_length
     assert found == (alibi, normed, context)
-    assert any(config.layers[0].rope.inverse_frequencies) != alibi
+    assert any(attention.rope.inverse_frequencies) != alibi
 
 
 def test_what_cannot_be_inferred_is_not_guessed(small, tiny):

@@ -10,7 +10,7 @@ from loraplex.engine import backlog, cost_meter, loop
 from loraplex.engine.sample import Sample
 from loraplex.inputs.chunks import Chunk
 from loraplex.inputs.request import is_long
-from loraplex.runner import step as runner
+from loraplex.runner import heads
 from tests.support.engines import DEVICE, greedy, ready_on_submit, step_until
 
 
@@ -64,17 +64,17 @@ def test_generate_refuses_a_submitted_request_and_leaves_it_running(engine):
 
 
 def test_aborting_a_request_of_generate_ends_the_wait_for_it(engine, monkeypatch):
-    request, run = greedy([5], None, 50), loop.run_step
-    monkeypatch.setattr(loop, "run_step", lambda *call: engine.abort(request) or run(*call))
+    request, run = greedy([5], None, 50), loop.launch
+    monkeypatch.setattr(loop, "launch", lambda *call: engine.abort(request) or run(*call))
     with pytest.raises(LoraplexError, match="aborted"):
         engine.generate([request])
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(Sample, "advance"), (runner, "choose_tokens")], ids=["reading", "sampler"]
+    ("owner", "name"), [(Sample, "advance"), (heads, "choose_tokens")], ids=["reading", "sampler"]
 )
 def test_a_tenant_whose_tokens_prove_slow_gets_few_rows(engine, monkeypatch, owner, name):
-    if DEVICE == "cuda" and owner is runner:
+    if DEVICE == "cuda" and owner is heads:
         pytest.skip("on a GPU the device's clock times the sampler")
     now, real = [0.0], getattr(owner, name)
 
@@ -84,8 +84,8 @@ def test_a_tenant_whose_tokens_prove_slow_gets_few_rows(engine, monkeypatch, own
         return real(first, *rest)
 
     monkeypatch.setattr(owner, name, slow)
-    monkeypatch.setattr(engine._meter, "clock", lambda: now[0])
-    monkeypatch.setattr(engine._meter, "_row_seconds", (cost_meter._PLAIN_SECONDS,) * 2)
+    monkeypatch.setattr(engine._loop._meter, "clock", lambda: now[0])
+    monkeypatch.setattr(engine._loop._meter, "_row_seconds", (cost_meter._PLAIN_SECONDS,) * 2)
     heavy = greedy([5], "team/mlp", 200, True, n=16, temperature=1)
     light = greedy([5], None, 20, True, logprobs=None)
     with ready_on_submit(engine):
@@ -96,10 +96,10 @@ def test_a_tenant_whose_tokens_prove_slow_gets_few_rows(engine, monkeypatch, own
     counts = Counter(update.request for _ in range(20) for update in engine.step(0))
     engine.abort(heavy)
     engine.step(0)
-    share = 4 * engine._scheduler.shares.costs.fixed_rows
+    share = 4 * engine._loop._scheduler.shares.costs.fixed_rows
     assert counts[light] == 20
     assert 1 <= counts[heavy] <= 20 * share / 1000 + 1
-    engine._scheduler.shares.note_surcharge(engine._limiter.tenant_of("team/mlp"), 0)
+    engine._loop._scheduler.shares.note_surcharge(engine._loop._limiter.tenant_of("team/mlp"), 0)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_tenant_whose_tokens_prove_slow_gets_few_rows(engine, monkeypatch, own
 def test_a_tenant_holds_only_so_many_samples_and_scores(
     engine, monkeypatch, quota, limit, sampling
 ):
-    monkeypatch.setattr(getattr(engine._backlog, quota), "_limit", limit)
+    monkeypatch.setattr(getattr(engine._loop._backlog, quota), "_limit", limit)
     monkeypatch.setattr(loop, "_START_SECONDS", 1e6)
     flood = [greedy([5], "q-v", 5, **sampling) for _ in range(6)]
     other = greedy([5], "full", 5, **sampling)
@@ -117,7 +117,7 @@ def test_a_tenant_holds_only_so_many_samples_and_scores(
         for request in (*flood, other):
             engine.submit(request)
     engine.step(0)
-    assert {r for r, job in engine._jobs.items() if job.samples} == {*flood[:2], other}
+    assert {r for r, job in engine._loop._states.items() if job.samples} == {*flood[:2], other}
     engine.abort(flood.pop(3))
     updates = step_until(engine, lambda updates: len(updates) == 6)
     assert {update.request for update in updates if not update.error} == {*flood, other}
@@ -129,7 +129,7 @@ def test_an_answer_that_outgrows_its_scores_waits_and_ends_the_same(engine, monk
 
     (expected,) = engine.generate([ask()])
     monkeypatch.setattr(backlog, "_USUAL_TOKENS", 4)
-    monkeypatch.setattr(engine._backlog._scores, "_limit", 50)
+    monkeypatch.setattr(engine._loop._backlog._scores, "_limit", 50)
     requests, running = [ask(), ask(), ask()], []
     with ready_on_submit(engine):
         for request in requests:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from loraplex.loading.quantization import quantize
+from loraplex.loading.formats.int8 import Int8
 from tests.support.engines import DEVICE, check_staggered, greedy, make_engine
 from tests.support.judge import Judge
 from tests.support.tiny import random_prompt
@@ -52,5 +52,5 @@ def test_an_adapters_own_head_is_not_rounded(variants, tmp_path):
 
 
 def test_a_row_of_zeros_stays_zeros():
-    whole, scales = quantize(torch.tensor([[0.0, 0.0], [-2.0, 0.5]]))
+    whole, scales = Int8().from_dense(torch.tensor([[0.0, 0.0], [-2.0, 0.5]]), torch.device("cpu"))
     assert (whole.tolist(), scales.tolist()) == ([[0, 0], [-127, 32]], [0, pytest.approx(2 / 127)])

@@ -23,12 +23,12 @@ CHAT = [{"role": "user", "content": "fox"}]
 
 @pytest.mark.parametrize("error", [ValueError("boom"), torch.OutOfMemoryError("boom")], ids=repr)
 def test_an_exception_fails_only_its_request_and_leaves_no_bad_page(tiny, monkeypatch, error):
-    def run(forward, runs, groups, use):
+    def run(runner, runs, groups, use):
         if any(POISON in run.token_ids[32:] for run in runs):
             for each in runs:
-                forward.pool.pages[list(each.pages[-(-each.start // 16) :])] = 0xFF
+                runner.pool.pages[list(each.pages[-(-each.start // 16) :])] = 0xFF
             raise error
-        real(forward, runs, groups, use)
+        return real(runner, runs, groups, use)
 
     real, shared = ModelRunner.run, [9] * 32
     monkeypatch.setattr(ModelRunner, "run", run)
@@ -89,10 +89,10 @@ def test_a_failed_allocation_spoils_no_later_step(tiny, monkeypatch):
 
 
 def test_a_step_too_large_for_memory_is_run_in_parts(tiny, monkeypatch):
-    def run(forward, runs, groups, use):
+    def run(runner, runs, groups, use):
         if len(runs) > 1:
             raise MemoryError
-        real(forward, runs, groups, use)
+        return real(runner, runs, groups, use)
 
     real = ModelRunner.run
     monkeypatch.setattr(ModelRunner, "run", run)
@@ -110,7 +110,7 @@ def test_an_adapter_that_overflows_fails_alone_and_caches_nothing(tiny, tmp_path
     with make_engine(own) as engine:
         (bad,) = run_staggered(engine, [greedy(prompt, "huge")])
         assert "'huge' gave logits that are not finite" in str(bad.error)
-        assert not engine._scheduler.pages._by_key
+        assert not engine._loop._scheduler.pages._by_key
         bad, good = run_staggered(engine, [greedy(prompt, "huge"), greedy(prompt, "full")], gap=0)
         assert bad.error
         own.judge.check("full", prompt, good.outputs[0])

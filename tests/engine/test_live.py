@@ -200,7 +200,7 @@ def test_a_waiting_requests_adapter_is_prefetched(tiny):
 @pytest.mark.parametrize("room", [{"memory": "330KiB"}, {"host_cache": "230KiB"}], ids=str)
 def test_a_cold_adapters_wait_is_bounded_however_busy_another_is(tiny, room):
     with make_engine(tiny, **room) as engine:
-        cold, latest = greedy([5], "wide"), engine._parts.adapters.cache._latest
+        cold, latest = greedy([5], "wide"), engine._loop._intake.adapters.cache._latest
         for turn in range(150):
             engine.submit(cold if turn == 20 else greedy([5], "full", 10))
             time.sleep(0.003)

@@ -13,18 +13,13 @@ from loraplex.adapters.peft.files import Stamp
 from loraplex.adapters.peft.reader import AdapterReader
 from loraplex.adapters.peft.text import TextReader
 from loraplex.kernels.batching import Run
-from loraplex.kernels.layout import Pool
-from loraplex.kernels.triton.backend import TritonKernels
-from loraplex.layers.sharding import Group, Shard
-from loraplex.loading.checkpoint import Checkpoint
-from loraplex.loading.weights import load_weights
-from loraplex.models.decoder import Decoder
-from loraplex.models.native import read_config
+from loraplex.runner.heads import NextToken, PromptScores
 from loraplex.runner.model_runner import ModelRunner
-from loraplex.runner.step import Work, run_step
+from loraplex.runner.step import Work, launch
 from loraplex.sampling.draw import Draw
 from loraplex.sampling.params import CUTS, PENALTIES, SamplingParams, parse_sampling
 from loraplex.text.tokenizer import TextRules
+from tests.support.engines import load_on_meta
 
 EVERY_KEY = dict.fromkeys(CUTS, 0.5) | {
     "top_k": 300,
@@ -59,39 +54,37 @@ class Reads(TorchDispatchMode):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize("int8", [False, True])
-def test_a_whole_step_reads_from_the_device_once(variants, monkeypatch, int8):
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_whole_step_reads_from_the_device_once(variants, monkeypatch, quantize):
     launches = []
     monkeypatch.setattr(
         KernelInterface, "__getitem__", lambda kernel, grid: lambda *_, **__: launches.append(grid)
     )
     names = ["ends-dora", "saved-norms", "tokens"]
-    tiny, kernels = variants("gemma3", names), TritonKernels(torch.device("meta"), torch.float16)
-    shard = Shard(read_config(tiny.model))
-    checkpoint = Checkpoint(tiny.model, shard.model)
-    weights = load_weights(checkpoint, shard, kernels, None, int8=int8)
-    pool = Pool(shard.page(kernels.dtype), 500, kernels.device)
-    forward = ModelRunner(Decoder(shard, weights, kernels, Group()), pool)
-    texts = TextReader(tiny.model, TextRules.read(tiny.model))
-    reader = AdapterReader("", [shard], lambda: checkpoint, kernels, texts)
+    tiny = variants("gemma3", names)
+    rank, checkpoint = load_on_meta(tiny.model, quantize)
+    runner, texts = ModelRunner(rank), TextReader(tiny.model, TextRules.read(tiny.model))
+    reader = AdapterReader("", rank.spec, [rank.shard], lambda: checkpoint, rank.kernels, texts)
     runs = [Run([5], 3, [0], None)]
     for folder in (tiny.adapters / name for name in [*names, "full"]):
-        adapter = forward.place(reader.read(folder, Stamp.of(folder)).adaptation, range(500))
+        adapter = runner.place(reader.read(folder, Stamp.of(folder)).adaptation, range(500))
         runs.append(Run([5, 6], 0, [0], adapter))
 
     assert EVERY_KEY.keys() >= set(PENALTIES)
-    works, allowed = [], np.ones(shard.model.vocab_size, bool)
+    works, allowed = [], np.ones(rank.spec.vocab_size, bool)
     for run in runs:
         for keys in KEYS:
             params = SamplingParams(**parse_sampling(keys), eos_token_id=(1,))
             draw = Draw(params, "", [5, 6], 1, [1], allowed if keys is EVERY_KEY else None)
-            works.append(Work(run, draw, [(0, 6)], 2))
-    works.append(Work(runs[0], Draw(SamplingParams(), "", [5], 1, (), forced=[9])))
+            works.append(Work(run, [NextToken(0, draw), PromptScores([0], [6], 2)]))
+    works.append(Work(runs[0], [NextToken(0, Draw(SamplingParams(), "", [5], 1, (), forced=[9]))]))
 
     with Reads() as reads:
-        results = run_step(forward, works)
+        step = launch(runner, works)
+        assert "read" not in reads.log
+        step.collect()
     assert len(launches) > 20
     assert reads.log.index("read") == len(reads.log) - 1
-    assert [result.token_id for result in results] == [1] * len(works)
+    assert [work.heads[0].token_id for work in works] == [1] * len(works)
     with Reads(), pytest.raises(RuntimeError, match="meta"):
-        pool.pages.flatten()[0].item()
+        rank.pool.pages.flatten()[0].item()

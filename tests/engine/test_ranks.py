@@ -175,7 +175,7 @@ def test_nccl_sums_are_captured_in_graphs_and_can_be_aborted(tiny, tmp_path, mon
     with make_engine(tiny) as engine:
         check_staggered(engine, tiny.judge, [greedy([5, 6], "full"), greedy([7])])
         assert engine.info()["cuda_graphs"]
-        engine._parts.forward.graphs.clear()
+        engine._loop._runner.graphs.clear()
         group.abort()
 
 

@@ -79,7 +79,7 @@ def test_pictures_of_one_size_share_only_what_comes_before_them(vision_zoo):
 def test_a_failed_step_leaves_no_page_behind(tiny, monkeypatch):
     with make_engine(tiny) as engine:
         with monkeypatch.context() as patch:
-            patch.setattr(loop, "run_step", lambda *_: 1 / 0)
+            patch.setattr(loop, "launch", lambda *_: 1 / 0)
             with pytest.raises(LoraplexError, match="ZeroDivisionError"):
                 engine.generate([greedy(PROMPT, "full")])
         assert cached(engine, tiny, "full") == 0

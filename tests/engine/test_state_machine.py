@@ -30,7 +30,10 @@ class Moves(stateful.RuleBasedStateMachine):
             self.replace(name, source)
         settings = {"memory": "300KiB", "host_cache": "300KiB", "max_batch_tokens": 24}
         self.engine = make_engine(Tiny(tiny.model, self.home), max_queue=8, **settings)
-        self.scheduler, self.cache = self.engine._scheduler, self.engine._parts.adapters.cache
+        self.scheduler, self.cache = (
+            self.engine._loop._scheduler,
+            self.engine._loop._intake.adapters.cache,
+        )
 
     @stateful.rule(
         name=strategies.sampled_from([None, *NAMES]),
@@ -89,7 +92,7 @@ class Moves(stateful.RuleBasedStateMachine):
     @stateful.invariant()
     def the_host_cache_counts_what_it_holds(self):
         with self.cache._lock:
-            jobs = self.engine._jobs.values()
+            jobs = self.engine._loop._states.values()
             held = {
                 *self.cache._latest.values(),
                 *(v for j in jobs for v in j.lease.versions.values()),

@@ -9,16 +9,10 @@ import triton.language as tl
 from triton.runtime import KernelInterface
 
 from loraplex.kernels.batching import Run
-from loraplex.kernels.layout import Pool
 from loraplex.kernels.tiling import tile_adapter
-from loraplex.kernels.triton.backend import TritonKernels
 from loraplex.layers.adaptation import Adaptation, Feature, TableEdit
-from loraplex.layers.sharding import Group, Shard
-from loraplex.loading.checkpoint import Checkpoint
-from loraplex.loading.weights import load_weights
-from loraplex.models.decoder import Decoder
-from loraplex.models.native import read_config
 from loraplex.runner.model_runner import ModelRunner
+from tests.support.engines import load_on_meta
 
 
 def variant_of(kernel, args, options):
@@ -39,34 +33,31 @@ def variant_of(kernel, args, options):
     return tuple(facts)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_no_step_needs_a_variant_that_start_up_left_out(zoo, monkeypatch, int8):
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_no_step_needs_a_variant_that_start_up_left_out(zoo, monkeypatch, quantize):
     variants = set()
 
     def launcher(kernel, grid):
         return lambda *args, **options: variants.add(variant_of(kernel, args, options))
 
     monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
-    kernels = TritonKernels(torch.device("meta"), torch.float16)
-    shard = Shard(config := read_config(model := zoo["gemma3"].model))
-    weights = load_weights(Checkpoint(model, config), shard, kernels, None, int8=int8)
-    pool = Pool(shard.page(kernels.dtype), 1, kernels.device)
-    forward = ModelRunner(Decoder(shard, weights, kernels, Group()), pool)
-    forward.launch_every_variant(lambda *_: None)
+    rank, _ = load_on_meta(zoo["gemma3"].model, quantize)
+    runner, spec, kernels, pool = ModelRunner(rank), rank.spec, rank.kernels, rank.pool
+    runner.launch_every_variant(lambda *_: None)
     compiled = set(variants)
     assert len(compiled) > 10
 
-    draw, empty = random.Random(0), tile_adapter({}, config.num_targets, pool.page)
+    draw, empty = random.Random(0), tile_adapter({}, len(spec.targets), pool.page)
     for _ in range(40):
-        width = config.vocab_size + draw.choice([0, 0, 1, 8, 16, 100])
-        head = TableEdit(torch.empty(width, config.hidden_size, dtype=kernels.dtype))
+        width = spec.vocab_size + draw.choice([0, 0, 1, 8, 16, 100])
+        head = TableEdit(torch.empty(width, spec.hidden_size, dtype=kernels.dtype))
         features = Feature(draw.randrange(2 ** len(Feature)))
-        own = Adaptation(empty, features, width, head=head if width > config.vocab_size else None)
+        own = Adaptation(empty, features, width, head=head if width > spec.vocab_size else None)
         adapters = [own.place(pool, []) for _ in range(draw.choice([1, 3]))]
         lengths = draw.choice([[1], [1, 1, 1, 2, 17]])
         runs = [
             Run([0] * n, 0, [0, 0], draw.choice(adapters))
             for n in draw.choices(lengths, k=draw.choice([1, 2, 16, 33, 129, 600]))
         ]
-        forward.run(runs, [list(range(min(len(runs), 256)))], lambda *_: None)
+        runner.run(runs, [list(range(min(len(runs), 256)))], lambda *_: None)
     assert variants == compiled

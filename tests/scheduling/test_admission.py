@@ -53,8 +53,8 @@ def test_steps_alone_hold_any_number_and_later_arrivals_do_not_restart_the_count
     scheduler, _ = busy(steps_between_polls=20)
     for _ in range(20):
         add(scheduler, 1), add(scheduler, 1)
-        assert len(step(scheduler).pieces) == 1
-    assert len(step(scheduler).pieces) == 41
+        assert len(step(scheduler).items) == 1
+    assert len(step(scheduler).items) == 41
 
 
 def test_an_idle_engine_admits_at_once():
@@ -68,9 +68,9 @@ def test_an_idle_engine_admits_at_once():
 def test_the_samples_of_a_request_count_once():
     scheduler, _ = busy(accumulate_requests=2, max_running=2)
     samples = [add(scheduler, 2, request="one") for _ in range(3)]
-    assert len(step(scheduler).pieces) == 1
+    assert len(step(scheduler).items) == 1
     add(scheduler, 2)
-    assert [piece.sequence for piece in step(scheduler).pieces[1:]] == samples
+    assert [item.sequence for item in step(scheduler).items[1:]] == samples
     assert len(scheduler.running_requests) == 2
 
 

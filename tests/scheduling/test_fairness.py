@@ -18,10 +18,10 @@ def serve(scheduler, steps, length=24):
     """Each tenant's tokens. A sequence ends at that length."""
     served = Counter()
     for _ in range(steps):
-        for piece in step(scheduler).pieces:
-            served[piece.sequence.tenant] += piece.end - piece.start
-            if len(piece.sequence.token_ids) >= length:
-                scheduler.remove(piece.sequence)
+        for item in step(scheduler).items:
+            served[item.sequence.tenant] += item.end - item.start
+            if len(item.sequence.token_ids) >= length:
+                scheduler.remove(item.sequence)
     return served
 
 
@@ -96,10 +96,10 @@ def test_sending_one_request_at_a_time_wipes_out_no_debt():
     for tenant in [OTHER, Tenant("third"), *[FLOODER] * 200]:
         add(scheduler, 20, tenant=tenant)
     for _ in range(600):
-        for piece in step(scheduler).pieces:
-            served[tenant := piece.sequence.tenant] += piece.end - piece.start
-            if len(piece.sequence.token_ids) >= 24:
-                scheduler.remove(piece.sequence)
+        for item in step(scheduler).items:
+            served[tenant := item.sequence.tenant] += item.end - item.start
+            if len(item.sequence.token_ids) >= 24:
+                scheduler.remove(item.sequence)
                 add(scheduler, 20, tenant=tenant)
     assert served[OTHER] / served[FLOODER] == pytest.approx(1, rel=0.1)
 

@@ -16,7 +16,9 @@ class Cache:
     def __init__(self, capacity):
         self.reads, self.ready = [], set()
         loaders = SimpleNamespace(submit=lambda *call: self.reads.append(call))
-        self.store = HostCache(SimpleNamespace(max_bytes=1000), loaders, capacity)
+        self.store = HostCache(
+            SimpleNamespace(max_bytes=1000), loaders, capacity, lambda digest: None
+        )
 
     def ask(self, *names, is_brief=True):
         lease = Lease(is_brief=is_brief)
@@ -49,7 +51,7 @@ def no_files(monkeypatch):
 
 def test_warm_pinned_and_small_adapters_pass_one_that_waits_for_room():
     cache = Cache(100)
-    cache.store.pinned = {Path("pin-5")}
+    cache.store.pin([Path("pin-5")])
     cache.release(cache.ask("pin-5"), cache.ask("warm-5"))
     long = [cache.ask(f"long{number}-20") for number in range(5)]
     assert [lease in cache.ready for lease in long] == [True] * 4 + [False]
@@ -107,7 +109,7 @@ def test_claims_on_one_cold_adapter_go_in_together():
 
 def test_an_adapter_too_large_for_the_cache_is_not_kept_out_by_steady_traffic():
     cache = Cache(100)
-    cache.store.pinned = {Path("pin-5")}
+    cache.store.pin([Path("pin-5")])
     cache.ask("pin-5")
     leases, huge = [cache.ask("a-5")], cache.ask("huge-200")
     for name in ["b-5", "a-5"] * 2:

@@ -64,8 +64,8 @@ def test_what_a_failed_step_wrote_is_not_offered():
     scheduler = make()
     run_alone(scheduler, range(5))
     sequences = [add(scheduler, range(13)) for _ in range(2)]
-    for piece in scheduler.schedule().pieces:
-        scheduler.distrust(piece)
+    for item in scheduler.schedule().items:
+        scheduler.distrust(item)
     for sequence in sequences:
         scheduler.remove(sequence)
     assert [run_alone(scheduler, range(13)) for _ in range(2)] == [4, 12]
@@ -77,9 +77,9 @@ def test_a_draft_gets_only_spare_tokens_and_pages():
     a = add(scheduler, [1, 2])
     step(scheduler)
     a.draft, b = [7] * 9, add(scheduler, [1, 2, 3])
-    assert [piece.draft for piece in step(scheduler).pieces] == [(7, 7), ()]
+    assert [item.draft for item in step(scheduler).items] == [(7, 7), ()]
     scheduler.remove(b)
-    assert step(scheduler).pieces[0].draft == (7,) * 5
+    assert step(scheduler).items[0].draft == (7,) * 5
     assert scheduler.num_preemptions == 0
 
 
@@ -95,24 +95,24 @@ def test_under_churn_every_sequence_reads_only_its_own_prefix(seed):
             tokens = [draw.randrange(2)] * draw.randint(1, 14) + draw.choices([0, 1], k=3)
             sequence = add(scheduler, tokens, adapters=draw.choice([(), (A,)]))
             ends[sequence] = len(tokens) + draw.randint(1, 16)
-        plan = scheduler.schedule()
+        batch = scheduler.schedule()
         assert (
-            sum(p.end - p.start + len(p.draft) for p in plan.pieces) <= scheduler.max_batch_tokens
+            sum(p.end - p.start + len(p.draft) for p in batch.items) <= scheduler.max_batch_tokens
         )
-        seen = {p: [*p.sequence.token_ids[: p.end], *p.draft] for p in plan.pieces}
-        for piece, tokens in seen.items():
-            for page in (page for own in piece.adapter_pages for page in own):
+        seen = {p: [*p.sequence.token_ids[: p.end], *p.draft] for p in batch.items}
+        for item, tokens in seen.items():
+            for page in (page for own in item.adapter_pages for page in own):
                 slots |= {(page, i): "adapter" for i in range(4)}
-            for i in range(piece.start, len(tokens)):
-                slots[piece.pages[i // 4], i % 4] = tokens[: i + 1]
-        for piece, tokens in seen.items():
+            for i in range(item.start, len(tokens)):
+                slots[item.pages[i // 4], i % 4] = tokens[: i + 1]
+        for item, tokens in seen.items():
             assert all(
-                slots[piece.pages[i // 4], i % 4] == tokens[: i + 1] for i in range(len(tokens))
+                slots[item.pages[i // 4], i % 4] == tokens[: i + 1] for i in range(len(tokens))
             )
-            sequence = piece.sequence
+            sequence = item.sequence
             if not sequence.num_pending:
-                right = draw.randint(0, len(piece.draft))
-                sequence.token_ids += [*piece.draft[:right], draw.randrange(2)]
+                right = draw.randint(0, len(item.draft))
+                sequence.token_ids += [*item.draft[:right], draw.randrange(2)]
                 scheduler.accept(sequence, right)
                 sequence.draft = draw.choices([0, 1], k=draw.randrange(6))
         for sequence, end in list(ends.items()):

@@ -29,8 +29,8 @@ def test_prompts_are_paced_only_for_a_stream_and_more_as_their_attention_grows()
         add(scheduler, 1, streamed=streamed)
         step(scheduler)
         add(scheduler, 500)
-        pieces = [step(scheduler).pieces[1] for _ in counts]
-        assert [piece.end - piece.start for piece in pieces] == counts
+        items = [step(scheduler).items[1] for _ in counts]
+        assert [item.end - item.start for item in items] == counts
 
 
 def test_a_cold_adapter_is_uploaded_a_step_ahead_only_while_others_decode():
@@ -39,10 +39,10 @@ def test_a_cold_adapter_is_uploaded_a_step_ahead_only_while_others_decode():
     first = add(scheduler, 2, A)
     assert spans(step(scheduler)) == [(first, 0, 2)]
     cold, warm, also_cold = add(scheduler, 2, B), add(scheduler, 2, A), add(scheduler, 2, A, B)
-    plan = step(scheduler)
-    assert (spans(plan), plan.early) == ([(first, 2, 3), (warm, 0, 2)], (cold, also_cold))
-    plan = step(scheduler)
-    assert (spans(plan)[2:], plan.early) == ([(cold, 0, 2), (also_cold, 0, 2)], ())
+    batch = step(scheduler)
+    assert (spans(batch), batch.early) == ([(first, 2, 3), (warm, 0, 2)], (cold, also_cold))
+    batch = step(scheduler)
+    assert (spans(batch)[2:], batch.early) == ([(cold, 0, 2), (also_cold, 0, 2)], ())
 
 
 def test_the_youngest_is_preempted_and_comes_back_first():
@@ -63,13 +63,13 @@ def test_removal_frees_pages_at_once():
     scheduler.remove(running)
     scheduler.remove(waiting)
     assert scheduler.pages.has_room(10)
-    assert step(scheduler).pieces == ()
+    assert step(scheduler).items == ()
 
 
 def test_requests_for_one_adapter_share_its_pages():
     scheduler = make(pages=5)
     add(scheduler, 2, A), add(scheduler, 2, A)
-    first, second = step(scheduler).pieces
+    first, second = step(scheduler).items
     assert first.adapter_pages == second.adapter_pages
 
 
@@ -136,21 +136,21 @@ def test_under_churn_no_page_has_two_owners_and_all_finish(seed):
             )
             sequence.streamed = draw.random() < 0.5
             ends[sequence] = len(sequence.token_ids) + draw.randint(1, 16)
-        plan = step(scheduler)
-        assert sum(p.end - p.start for p in plan.pieces) <= scheduler.max_batch_tokens
-        assert plan.pieces or not ends
+        batch = step(scheduler)
+        assert sum(p.end - p.start for p in batch.items) <= scheduler.max_batch_tokens
+        assert batch.items or not ends
         assert len(scheduler.running) <= (rules["max_running"] or 15)
-        for digest in plan.evicted:
+        for digest in batch.evicted:
             del placed[digest]
         in_flight = {}
-        for sequence in plan.early:
+        for sequence in batch.early:
             for need, pages in zip(sequence.adapters, sequence.adapter_pages, strict=True):
                 if need.digest not in placed:
                     in_flight[need.digest] = placed[need.digest] = pages
-        for piece in plan.pieces:
-            assert not any(need.digest in in_flight for need in piece.sequence.adapters)
-            assert piece.start < piece.end <= 4 * len(piece.pages)
-            for need, pages in zip(piece.sequence.adapters, piece.adapter_pages, strict=True):
+        for item in batch.items:
+            assert not any(need.digest in in_flight for need in item.sequence.adapters)
+            assert item.start < item.end <= 4 * len(item.pages)
+            for need, pages in zip(item.sequence.adapters, item.adapter_pages, strict=True):
                 assert placed.setdefault(need.digest, pages) == pages
         held = [page for sequence in scheduler.running for page in sequence.pages]
         held += [page for pages in placed.values() for page in pages]

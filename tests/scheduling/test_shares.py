@@ -15,9 +15,7 @@ CPU = Costs(fixed_rows=16)
 
 
 def sharing(costs=CPU, budget=256, **rules):
-    scheduler = make(pages=100_000, budget=budget, **rules)
-    scheduler.shares = Shares(costs, budget)
-    return scheduler
+    return make(pages=100_000, budget=budget, shares=Shares(costs, budget), **rules)
 
 
 def running(scheduler, count, tenant, *adapters, length=1):
@@ -30,8 +28,8 @@ def running(scheduler, count, tenant, *adapters, length=1):
 def rows(scheduler, steps=1):
     counts = Counter()
     for _ in range(steps):
-        for piece in step(scheduler).pieces:
-            counts[piece.sequence.tenant] += piece.end - piece.start + len(piece.draft)
+        for item in step(scheduler).items:
+            counts[item.sequence.tenant] += item.end - item.start + len(item.draft)
     return counts
 
 
@@ -54,12 +52,12 @@ def test_a_wide_tenant_takes_turns_only_while_another_is_there():
 
 @pytest.mark.parametrize("num_tenants", [1, 2, 32])
 def test_the_standard_workload_runs_as_with_no_shares(num_tenants):
-    def plans(scheduler):
+    def batches(scheduler):
         for number in range(32):
             add(scheduler, 64, tenant=Tenant(str(number % num_tenants)))
         return [rows(scheduler).total() for _ in range(64)]
 
-    shared, unbounded = plans(sharing(Costs(16, 2600, 700))), plans(make(100_000, 256))
+    shared, unbounded = batches(sharing(Costs(16, 2600, 700))), batches(make(100_000, 256))
     assert shared[-1] == 32
     assert num_tenants == 2 or shared == unbounded
 

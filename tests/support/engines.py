@@ -8,6 +8,13 @@ from unittest import mock
 import torch
 
 from loraplex import Engine, Request, Settings
+from loraplex.kernels.layout import Pool
+from loraplex.layers.sharding import Group, Shard
+from loraplex.loading.checkpoint import Checkpoint
+from loraplex.loading.formats import choose_format
+from loraplex.loading.weights import CheckpointLoader
+from loraplex.models.native import read_spec
+from loraplex.runner.rank import Rank
 from loraplex.runner.resources import choose_kernels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -43,15 +50,28 @@ def greedy(prompt, adapter=None, max_tokens=8, stream=False, **sampling):
 @contextmanager
 def ready_on_submit(engine):
     """Makes `submit` wait for the worker threads, so that requests meet however slow those are."""
-    start = engine._intake.start
+    start = engine._loop._intake.start
 
     def start_and_wait(request, sampling, name, lease, report):
         ready = threading.Event()
         start(request, sampling, name, lease, lambda outcome: (report(outcome), ready.set()))
         assert ready.wait(60)
 
-    with mock.patch.object(engine._intake, "start", start_and_wait):
+    with mock.patch.object(engine._loop._intake, "start", start_and_wait):
         yield
+
+
+def load_on_meta(model, quantize=None):
+    """A rank on the GPU back end whose tensors have shapes and no values, and its checkpoint."""
+    from loraplex.kernels.triton.backend import TritonKernels
+
+    kernels, spec = TritonKernels(torch.device("meta"), torch.float16), read_spec(model)
+    checkpoint, shard, group = Checkpoint(model, spec), Shard(), Group()
+    loader = CheckpointLoader(
+        checkpoint, kernels, shard, group, choose_format(quantize, None), None
+    )
+    pool = Pool(spec.page_shape(shard, kernels.dtype), 500, kernels.device)
+    return Rank(spec, shard, group, kernels, loader.load_model(), 0, pool), checkpoint
 
 
 def step_until(engine, condition):

@@ -3,10 +3,11 @@
 from loraplex.scheduling.admission import Admission
 from loraplex.scheduling.pages import PageTable
 from loraplex.scheduling.scheduler import Scheduler, Sequence
+from loraplex.scheduling.shares import Shares
 
 
-def make(pages=100, budget=100, **rules):
-    return Scheduler(PageTable(pages), 4, budget, Admission(**rules))
+def make(pages=100, budget=100, shares=None, **rules):
+    return Scheduler(PageTable(pages), 4, budget, Admission(**rules), shares or Shares())
 
 
 def add(scheduler, length, *adapters, **fields):
@@ -17,12 +18,12 @@ def add(scheduler, length, *adapters, **fields):
 
 def step(scheduler):
     """Schedules, and gives a new token to each sequence that has caught up."""
-    plan = scheduler.schedule()
-    for piece in plan.pieces:
-        if piece.end == len(piece.sequence.token_ids):
-            piece.sequence.token_ids.append(0)
-    return plan
+    batch = scheduler.schedule()
+    for item in batch.items:
+        if item.end == len(item.sequence.token_ids):
+            item.sequence.token_ids.append(0)
+    return batch
 
 
-def spans(plan):
-    return [piece[:3] for piece in plan.pieces]
+def spans(batch):
+    return [item[:3] for item in batch.items]

@@ -158,7 +158,7 @@ def save_model(folder, model_type, options, dtype, **saving):
 
 
 def save_adapter(folder, base, options, dtype=torch.float32, vocab=None, alter=None, **saving):
-    """SavedTensors by PEFT itself. The folder's name seeds it. `alter` may change the base first."""
+    """Saved by PEFT itself. The folder's name seeds it. `alter` may change the base first."""
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     torch.manual_seed(zlib.crc32(Path(folder).name.encode()))
     if vocab:

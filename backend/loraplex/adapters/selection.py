@@ -30,6 +30,10 @@ class Selection:
     def vocab_size(self) -> int:
         return self.terms[0][0].adaptation.vocab_size
 
+    @property
+    def num_pages(self) -> int:
+        return sum(adapter.adaptation.num_pages for adapter, _ in self.terms)
+
     def marks(self, active_from: int | None) -> list[tuple[int, object]]:
         """For the prefix cache: what the KV depends on, from which positions.
 

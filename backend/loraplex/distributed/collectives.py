@@ -13,7 +13,7 @@ import torch
 from torch import distributed
 
 from loraplex.layers.sharding import Group
-from loraplex.runner.loading import RankPlan
+from loraplex.runner.rank import RankPlan
 
 # A last resort, since the first rank watches for a hang itself. An idle rank is in no collective.
 _TIMEOUT = timedelta(minutes=10)

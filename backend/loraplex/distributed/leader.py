@@ -11,17 +11,16 @@ import torch
 
 from loraplex.distributed.link import Blend, Forget, Loaded, Place, Step
 from loraplex.distributed.workers import Workers
-from loraplex.kernels.layout import Pool
 from loraplex.layers.adaptation import Adaptation, DeviceAdapter
-from loraplex.models.decoder import Decoder
 from loraplex.runner.model_runner import Groups, ModelRunner, Runs, UseLogits
+from loraplex.runner.rank import Rank
 
 
 class Leader(ModelRunner):
     """There is one page table for all ranks, so a page has the same use on each."""
 
-    def __init__(self, decoder: Decoder, pool: Pool, workers: Workers) -> None:
-        super().__init__(decoder, pool)
+    def __init__(self, rank: Rank, workers: Workers) -> None:
+        super().__init__(rank)
         self._workers = workers
         self._reports: list[Loaded] = workers.join()
         self.num_pages = min(self.num_pages, *(report.num_pages for report in self._reports))
@@ -45,7 +44,7 @@ class Leader(ModelRunner):
         self._unsent.append(Blend(self._name(blended), keyed))
         return blended
 
-    def run(self, runs: Runs, groups: Groups, use: UseLogits) -> None:
+    def run(self, runs: Runs, groups: Groups, use: UseLogits) -> torch.Tensor:
         faults: list[Exception] = []
 
         def use_or_note(index: int, logits: torch.Tensor) -> None:
@@ -58,9 +57,10 @@ class Leader(ModelRunner):
         self._unsent.append(Step([run._replace(adapter=None) for run in runs], keys, groups))
         with self._workers.in_step():
             self._flush()
-            super().run(runs, groups, use_or_note)
+            hidden = super().run(runs, groups, use_or_note)
         if faults:
             raise faults[0]
+        return hidden
 
     def warm_up(self, use: UseLogits) -> None:
         with self._workers.in_step():
@@ -69,7 +69,7 @@ class Leader(ModelRunner):
     def describe(self) -> list[dict[str, object]]:
         return [*super().describe(), *(report.description for report in self._reports)]
 
-    def tend(self) -> None:
+    def between_steps(self) -> None:
         with self._workers.in_step():
             self._flush()
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from loraplex.kernels.memory import reserve
-from loraplex.runner.loading import RankPlan
 from loraplex.runner.model_runner import Groups, Runs
+from loraplex.runner.rank import RankPlan
 
 _HEADER = struct.Struct("Q")
 

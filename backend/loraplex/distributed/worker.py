@@ -13,8 +13,8 @@ from typing import Any
 from loraplex.distributed.collectives import Collectives
 from loraplex.distributed.link import Blend, Forget, Link, Loaded, Place, Start, Step
 from loraplex.loading.checkpoint import Checkpoint
-from loraplex.runner.loading import load_rank
 from loraplex.runner.model_runner import ModelRunner
+from loraplex.runner.rank import load_rank
 from loraplex.runtime.errors import LoraplexError, as_loraplex_error
 
 
@@ -22,9 +22,9 @@ def main() -> None:
     # A signal to the whole process group is the first rank's to act on.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    steps, cargo = (Link(socket.socket(fileno=int(descriptor))) for descriptor in sys.argv[1:])
+    steps, adapters = (Link(socket.socket(fileno=int(descriptor))) for descriptor in sys.argv[1:])
     held: dict[int, Any] = {}  # by key
-    threading.Thread(target=_receive_shards, args=(cargo, held), daemon=True).start()
+    threading.Thread(target=_receive_shards, args=(adapters, held), daemon=True).start()
     try:
         _follow(_load(steps), steps, held)
     except Exception as error:
@@ -38,43 +38,43 @@ def main() -> None:
 def _load(steps: Link) -> ModelRunner:
     start: Start = steps.receive()
     group = Collectives(start.plan, start.rendezvous)
-    checkpoint = Checkpoint(Path(os.fsdecode(start.folder)), start.plan.shard.model)
-    forward = ModelRunner(*load_rank(start.plan, checkpoint, group))
-    steps.send(Loaded(forward.num_pages, *forward.describe()))
+    checkpoint = Checkpoint(Path(os.fsdecode(start.folder)), start.plan.spec)
+    runner = ModelRunner(load_rank(start.plan, checkpoint, group))
+    steps.send(Loaded(runner.num_pages, *runner.describe()))
     steps.receive()  # the others may take far longer to load than a rendezvous waits
     group.join()
-    forward.warm_up(_ignore)
-    return forward
+    runner.warm_up(_ignore)
+    return runner
 
 
-def _follow(forward: ModelRunner, steps: Link, held: dict[int, Any]) -> None:
+def _follow(runner: ModelRunner, steps: Link, held: dict[int, Any]) -> None:
     while True:
         for message in steps.receive():
             match message:
                 case Place(key, shard, pages):
-                    held[key] = forward.place(held[shard], pages)
+                    held[key] = runner.place(held[shard], pages)
                 case Blend(key, terms):
-                    held[key] = forward.blend([(held[part], weight) for part, weight in terms])
+                    held[key] = runner.blend([(held[part], weight) for part, weight in terms])
                 case Forget(key):
                     del held[key]
                 case Step():
-                    _run(forward, message, held)
+                    _run(runner, message, held)
 
 
-def _run(forward: ModelRunner, step: Step, held: dict[int, Any]) -> None:
+def _run(runner: ModelRunner, step: Step, held: dict[int, Any]) -> None:
     runs = [
         run if key is None else run._replace(adapter=held[key])
         for run, key in zip(step.runs, step.adapters, strict=True)
     ]
-    forward.run(runs, step.groups, _ignore)
+    runner.run(runs, step.groups, _ignore)
 
 
-def _receive_shards(cargo: Link, held: dict[int, Any]) -> None:
+def _receive_shards(adapters: Link, held: dict[int, Any]) -> None:
     """Also ends the process when the first rank is gone, whatever the main thread is stuck in."""
     try:
         while True:
-            held.update([cargo.receive()])
-            cargo.send(None)
+            held.update([adapters.receive()])
+            adapters.send(None)
     except Exception as error:
         if not isinstance(error, ConnectionError):
             traceback.print_exc()

@@ -17,7 +17,7 @@ from typing import Any
 
 from loraplex.distributed.collectives import Collectives
 from loraplex.distributed.link import Link, Start
-from loraplex.runner.loading import RankPlan
+from loraplex.runner.rank import RankPlan
 from loraplex.runtime.errors import LoraplexError, StoppedError
 
 # A broken collective is seen a moment before the death that explains it.
@@ -31,7 +31,7 @@ class _Worker:
         self.rank = rank
         pairs = socket.socketpair(), socket.socketpair()
         # Adapters have a link of their own, so that a large one never holds up a step.
-        self.steps, self.cargo = (Link(ours) for ours, _ in pairs)
+        self.steps, self.adapters = (Link(ours) for ours, _ in pairs)
         descriptors = [theirs.fileno() for _, theirs in pairs]
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "loraplex.distributed.worker", *map(str, descriptors)],
@@ -64,12 +64,12 @@ class Workers:
         self.group = Collectives(plan, rendezvous)
         self._failure: str | None = None
         self._stopped = threading.Event()
-        self._stop_lock, self._cargo_lock = threading.Lock(), threading.Lock()
+        self._stop_lock, self._adapters_lock = threading.Lock(), threading.Lock()
         self._began: dict[int, float] = {}  # shared work that is going on, by thread
         self._aborter = threading.Thread(target=self.group.abort, daemon=True)
         self._workers = [_Worker(rank) for rank in range(1, plan.shard.size)]
         for worker in self._workers:
-            own = replace(plan, shard=replace(plan.shard, rank=worker.rank))
+            own = replace(plan, shard=plan.shard._replace(rank=worker.rank))
             with contextlib.suppress(OSError):  # its reply will say how it died
                 worker.steps.send(Start(own, bytes(folder), rendezvous))
 
@@ -90,11 +90,11 @@ class Workers:
 
     def deliver(self, key: int, shards: list[Any]) -> None:
         """From any thread. Returns once each worker has its own."""
-        with self._cargo_lock, self.in_step():
+        with self._adapters_lock, self.in_step():
             for worker, shard in zip(self._workers, shards, strict=True):
-                worker.cargo.send((key, shard))
+                worker.adapters.send((key, shard))
             for worker in self._workers:
-                worker.cargo.receive()
+                worker.adapters.receive()
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
@@ -117,7 +117,7 @@ class Workers:
         for worker in self._workers:
             worker.process.wait()
             worker.steps.close()
-            worker.cargo.close()
+            worker.adapters.close()
         self._aborter.join(5)
         self._home.cleanup()
 

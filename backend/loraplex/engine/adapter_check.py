@@ -51,7 +51,7 @@ class AdapterCheck:
             use_threads(1)
             self._run(_READ_SECONDS)
 
-        thread = threading.Thread(target=run, name="loraplex-survey", daemon=True)
+        thread = threading.Thread(target=run, name="loraplex-adapter-check", daemon=True)
         thread.start()
         thread.join(_WAIT_SECONDS)
 

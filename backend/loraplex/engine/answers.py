@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from loraplex.inputs.request import Output, Request, Update
+from loraplex.engine.outputs import Output, Update
+from loraplex.inputs.request import Request
 from loraplex.runtime.errors import LoraplexError
 
 

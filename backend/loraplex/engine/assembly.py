@@ -1,6 +1,7 @@
 """Builds an engine's fixed parts from its settings."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from operator import itemgetter
@@ -14,23 +15,27 @@ from loraplex.adapters.cache.resolver import AdapterResolver
 from loraplex.adapters.peft.reader import AdapterReader
 from loraplex.adapters.peft.text import TextReader
 from loraplex.engine.adapter_check import AdapterCheck
+from loraplex.engine.cost_meter import costs_of
+from loraplex.inputs.checks import Capacity
+from loraplex.inputs.intake import Intake
 from loraplex.kernels.layout import PAGE_TOKENS
-from loraplex.layers.sharding import Group, Shard
+from loraplex.layers.sharding import Group
 from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.download import locate_model
-from loraplex.models.config import ModelConfig
-from loraplex.models.native import read_config
+from loraplex.models.native import read_spec
+from loraplex.models.spec import ModelSpec
 from loraplex.multimodal.encoder import Encoder
 from loraplex.multimodal.tower import Tower
 from loraplex.runner import resources
-from loraplex.runner.loading import RankPlan, load_rank
 from loraplex.runner.model_runner import ModelRunner
+from loraplex.runner.rank import RankPlan, load_rank
 from loraplex.runner.step import warm_up
 from loraplex.runtime.settings import Settings
 from loraplex.runtime.threads import use_threads, worker_pool
 from loraplex.scheduling.admission import Admission, Pace
 from loraplex.scheduling.pages import PageTable
 from loraplex.scheduling.scheduler import Scheduler
+from loraplex.scheduling.shares import Shares
 from loraplex.text.tokenizer import TextRules
 
 log = logging.getLogger(__name__)
@@ -39,73 +44,83 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Assembly:
     settings: Settings
-    config: ModelConfig
-    forward: ModelRunner
-    text: TextRules
-    adapters: AdapterLoader
-    encoder: Encoder | None  # for a vision-language model
+    spec: ModelSpec
+    runner: ModelRunner
+    intake: Intake
+    scheduler: Scheduler
     threads: int  # of each rank
-    max_batch_tokens: int
 
 
-def assemble(settings: Settings, device_name: str, sharers: int) -> Assembly:
+def assemble(
+    settings: Settings,
+    device_name: str,
+    sharers: int,
+    on_adapter_dropped: Callable[[str], None],
+    is_busy: Callable[[], bool],
+) -> Assembly:
+    """Loads the model. Any thread may call the callbacks: the first with the digest of an adapter
+    that leaves the host cache, and the second to ask whether the engine has samples to run."""
     resolver = AdapterResolver(settings.adapters, settings.adapter, settings.allow_hub)
-    config = read_config(locate_model(settings.model, weights=False), settings)
-    size = settings.tensor_parallel
-    shards = [Shard(config, rank, size) for rank in range(size)]
-    plan = RankPlan(settings, shards[0], resources.choose_devices(device_name, size), sharers)
+    spec = read_spec(locate_model(settings.model, weights=False), settings)
+    shards = spec.shards(settings.tensor_parallel)
+    devices = resources.choose_devices(device_name, len(shards))
+    plan = RankPlan(settings, spec, shards[0], devices, sharers)
     folder = locate_model(settings.model)
-    checkpoint = Checkpoint(folder, config)
+    checkpoint = Checkpoint(folder, spec)
     text = TextRules.read(folder, settings.chat_template)
     # First, since the pool takes what is then left of a GPU.
-    tower = _load_tower(plan, checkpoint) if config.vision else None
-    forward = _load(plan, folder, checkpoint)
+    tower = _load_tower(plan, checkpoint) if spec.vision else None
+    runner = _load(plan, folder, checkpoint)
+    kernels = runner.rank.kernels
 
-    kernels, texts = forward.decoder.kernels, TextReader(folder, text)
     reader = AdapterReader(
         settings.model,
+        spec,
         shards,
         lambda: checkpoint,
         kernels,
-        texts,
-        forward.adopt,
+        TextReader(folder, text),
+        runner.adopt,
         settings.max_adapter_bytes,
     )
-    _check_adapters(settings, resolver, reader, forward)
-    capacity = resources.host_cache_bytes(settings, plan.device) // sharers
-    cache = HostCache(reader, worker_pool("loader", 4), capacity)
-    library = AdapterLoader(resolver, cache, worker_pool("download", 4))
-    max_batch_tokens = settings.max_batch_tokens or (256 if plan.device.type == "cpu" else 4096)
+    _check_adapters(settings, resolver, reader, runner)
+    host_bytes = resources.host_cache_bytes(settings, plan.device) // sharers
+    cache = HostCache(reader, worker_pool("loader", 4), host_bytes, on_adapter_dropped)
+    adapters = AdapterLoader(resolver, cache, worker_pool("download", 4))
+
     image_bytes = resources.image_cache_bytes(settings, plan.device) // sharers
-    encoder = Encoder(tower, kernels, plan.threads, image_bytes) if tower else None
-    return Assembly(
-        settings, config, forward, text, library, encoder, plan.threads, max_batch_tokens
+    encoder = Encoder(tower, kernels, plan.threads, image_bytes, is_busy) if tower else None
+    capacity = Capacity(spec.context_length, runner.num_pages, runner.pool.page.num_bytes)
+    intake = Intake(
+        settings, capacity, spec.vocab_size, text, adapters, encoder, kernels, plan.threads
     )
+    scheduler = _make_scheduler(settings, spec, runner)
+    return Assembly(settings, spec, runner, intake, scheduler, plan.threads)
 
 
-def make_scheduler(parts: Assembly) -> Scheduler:
-    settings, config, forward = parts.settings, parts.config, parts.forward
+def _make_scheduler(settings: Settings, spec: ModelSpec, runner: ModelRunner) -> Scheduler:
+    is_cpu, pace = runner.pool.pages.is_cpu, None
+    budget = settings.max_batch_tokens or (256 if is_cpu else 4096)
     admission = Admission(**{f.name: getattr(settings, f.name) for f in fields(Admission)})
-    pace = None
-    if settings.prefill_share is None and forward.pool.pages.is_cpu:
-        in_layer = sum(p.in_features * p.out_features for p in config.projections if p.layer == 0)
+    shares = Shares(costs_of(spec, runner.pool), budget)
+    if settings.prefill_share is None and is_cpu:
         # A position takes two products, which run at about two thirds of a matmul's rate.
-        pace = Pace(in_layer / (3 * config.num_heads * config.head_dim))
-    pages, ahead = PageTable(forward.num_pages), forward.side_stream is not None
-    return Scheduler(pages, PAGE_TOKENS, parts.max_batch_tokens, admission, pace, ahead)
+        pace = Pace(spec.projection_size / (3 * spec.attention_width))
+    pages, uploads_ahead = PageTable(runner.num_pages), runner.side_stream is not None
+    return Scheduler(pages, PAGE_TOKENS, budget, admission, shares, pace, uploads_ahead)
 
 
 def _check_adapters(
-    settings: Settings, resolver: AdapterResolver, reader: AdapterReader, forward: ModelRunner
+    settings: Settings, resolver: AdapterResolver, reader: AdapterReader, runner: ModelRunner
 ) -> None:
     # What it reads is dropped, so the other ranks need not get their parts.
-    survey = AdapterCheck(resolver, replace(reader, adopt=itemgetter(0)), forward.num_pages)
+    check = AdapterCheck(resolver, replace(reader, adopt=itemgetter(0)), runner.num_pages)
     if settings.check_adapters == "warn":
-        survey.warn()
+        check.warn()
     elif settings.check_adapters == "strict":
         with ExitStack() as on_failure:
-            on_failure.callback(forward.close)
-            survey.require_all()
+            on_failure.callback(runner.close)
+            check.require_all()
             on_failure.pop_all()
 
 
@@ -120,7 +135,7 @@ def _load_tower(plan: RankPlan, checkpoint: Checkpoint) -> Tower:
 def _load(plan: RankPlan, folder: Path, checkpoint: Checkpoint) -> ModelRunner:
     with ExitStack() as on_failure:
         if plan.shard.size == 1:
-            forward = ModelRunner(*load_rank(plan, checkpoint, Group()))
+            runner = ModelRunner(load_rank(plan, checkpoint, Group()))
         else:
             # Imported here, so that one device needs nothing of torch.distributed.
             from loraplex.distributed.leader import Leader
@@ -128,9 +143,9 @@ def _load(plan: RankPlan, folder: Path, checkpoint: Checkpoint) -> ModelRunner:
 
             workers = Workers(plan, folder)
             on_failure.callback(workers.close)
-            forward = Leader(*load_rank(plan, checkpoint, workers.group), workers)
+            runner = Leader(load_rank(plan, checkpoint, workers.group), workers)
         if plan.device.type == "cuda":
             log.info("warming up")
-        warm_up(forward)
+        warm_up(runner)
         on_failure.pop_all()
-    return forward
+    return runner

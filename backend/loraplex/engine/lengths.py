@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Collection
 
-from loraplex.engine.intake import PreparedRequest
+from loraplex.inputs.prepared import PreparedRequest
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.sampling.params import Refusal
 

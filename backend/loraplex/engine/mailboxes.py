@@ -4,7 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from loraplex.inputs.request import Request, Update
+from loraplex.engine.outputs import Update
+from loraplex.inputs.request import Request
 
 Mailbox = deque[Update]
 

@@ -1,13 +1,13 @@
-"""A request, from its arrival to its end."""
+"""What the loop keeps for a request, from its arrival to its end."""
 
 import time
 from dataclasses import dataclass, field
 
-from loraplex.adapters.cache.host_cache import Lease
-from loraplex.engine.intake import PreparedRequest
+from loraplex.adapters.cache.leases import Lease
 from loraplex.engine.mailboxes import Mailbox
 from loraplex.engine.sample import Sample
 from loraplex.engine.stats import Ended
+from loraplex.inputs.prepared import PreparedRequest
 from loraplex.inputs.request import Request
 from loraplex.scheduling.fairness import Tenant
 

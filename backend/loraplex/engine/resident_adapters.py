@@ -24,8 +24,8 @@ def needs_of(selection: Selection | None) -> tuple[AdapterNeed, ...]:
 class ResidentAdapters:
     """The scheduler says whose pages are whose. This fills them, when a step first needs them."""
 
-    def __init__(self, forward: ModelRunner) -> None:
-        self._forward = forward
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
         self._placed: dict[str, DeviceAdapter] = {}  # by digest
         # A mix lives for as long as a sample holds on to it.
         self._blends: WeakValueDictionary[object, DeviceAdapter] = WeakValueDictionary()
@@ -47,15 +47,15 @@ class ResidentAdapters:
         if selection.is_plain and active:
             return terms[0][0]
         if (blended := self._blends.get(terms)) is None:
-            blended = self._blends[terms] = self._forward.blend(terms)
+            blended = self._blends[terms] = self._runner.blend(terms)
         return blended
 
     def place_ahead(self, selection: Selection, pages: Sequence[Sequence[int]]) -> None:
         for (adapter, _), own in zip(selection.terms, pages, strict=True):
             if adapter.digest not in self._placed:
-                self._placed[adapter.digest] = self._forward.place_ahead(adapter.adaptation, own)
+                self._placed[adapter.digest] = self._runner.place_ahead(adapter.adaptation, own)
 
     def _place(self, adapter: Adapter, pages: Sequence[int]) -> DeviceAdapter:
         if adapter.digest not in self._placed:
-            self._placed[adapter.digest] = self._forward.place(adapter.adaptation, pages)
+            self._placed[adapter.digest] = self._runner.place(adapter.adaptation, pages)
         return self._placed[adapter.digest]

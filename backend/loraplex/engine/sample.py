@@ -3,15 +3,16 @@
 import secrets
 
 from loraplex.engine.drafts import Drafter
-from loraplex.engine.intake import PreparedRequest
 from loraplex.engine.lengths import Lengths
+from loraplex.engine.outputs import Alternatives, Output
 from loraplex.engine.resident_adapters import ResidentAdapters, needs_of
 from loraplex.inputs.pictures import spans_within
-from loraplex.inputs.request import Alternatives, Output
+from loraplex.inputs.prepared import PreparedRequest
 from loraplex.kernels.batching import Run
 from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.layers.adaptation import DeviceAdapter
-from loraplex.runner.step import Candidate, Result, Work
+from loraplex.runner.heads import Candidate, Head, NextToken, PromptScores
+from loraplex.runner.step import Work
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.runtime.settings import Settings
 from loraplex.sampling.draw import Draw, History
@@ -63,36 +64,41 @@ class Sample:
     def num_generated(self) -> int:
         return len(self.sequence.token_ids) - len(self.prepared.prompt)
 
-    def works(self, piece: ScheduledTokens, residents: ResidentAdapters) -> list[Work]:
-        """One, or two if an activated LoRA begins inside the piece. Then one for each token of
-        the draft, which is drawn for as if the tokens before it were right."""
+    def works(self, item: ScheduledTokens, residents: ResidentAdapters) -> list[Work]:
+        """Returns what the runner must compute for the scheduled tokens.
+
+        That is one run, or two if an activated LoRA begins among them. Each token of a draft adds
+        a run, whose next token is sampled as if the draft were right up to there.
+        """
         selection, active_from = self.prepared.selection, self.prepared.active_from
-        turn = piece.end if active_from is None else min(max(active_from, piece.start), piece.end)
+        switch = item.end if active_from is None else min(max(active_from, item.start), item.end)
         runs, token_ids = [], self.sequence.token_ids
-        for start, end, active in ((piece.start, turn, False), (turn, piece.end, True)):
+        for start, end, active in ((item.start, switch, False), (switch, item.end, True)):
             if start < end:
-                pages = piece.adapter_pages
+                pages = item.adapter_pages
                 adapter = residents.get(selection, pages, active=active) if selection else None
                 given = spans_within(self.prepared.given, start, end)
-                runs.append(Run(token_ids[start:end], start, piece.pages, adapter, given))
+                runs.append(Run(token_ids[start:end], start, item.pages, adapter, given))
         self._runs = runs
         works = [self._work(run) for run in runs]
-        for index, token in enumerate(piece.draft):
-            run = Run([token], piece.end + index, piece.pages, runs[-1].adapter)
-            works.append(self._work(run, piece.draft[: index + 1]))
+        for index, token in enumerate(item.draft):
+            run = Run([token], item.end + index, item.pages, runs[-1].adapter)
+            works.append(self._work(run, item.draft[: index + 1]))
         return works
 
     def _work(self, run: Run[DeviceAdapter], draft: tuple[int, ...] = ()) -> Work:
         params, prompt = self.prepared.params, self.prepared.prompt
         end = run.start + len(run.token_ids)
-        draw = self._draw(draft) if end == len(self.sequence.token_ids) + len(draft) else None
-        if self._output.prompt_logprobs is None:
-            return Work(run, draw)
-        # After a preemption the prompt is computed again, and part of it has its scores.
-        first = max(len(self._output.prompt_logprobs), run.start + 1)
-        unscored = range(first, min(end + 1, len(prompt)))
-        scored = [(position - 1 - run.start, prompt[position]) for position in unscored]
-        return Work(run, draw, scored, params.prompt_logprobs or 0)
+        heads: list[Head] = []
+        if self._output.prompt_logprobs is not None:
+            # After a preemption the prompt is computed again, and part of it has its scores.
+            first = max(len(self._output.prompt_logprobs), run.start + 1)
+            token_ids, row = prompt[first : end + 1], first - 1 - run.start
+            rows = range(row, row + len(token_ids))
+            heads.append(PromptScores(rows, token_ids, params.prompt_logprobs or 0))
+        if end == len(self.sequence.token_ids) + len(draft):
+            heads.append(NextToken(len(run.token_ids) - 1, self._draw(draft)))
+        return Work(run, heads)
 
     def _draw(self, draft: tuple[int, ...] = ()) -> Draw:
         token_ids, prompt_length = self.sequence.token_ids, len(self.prepared.prompt)
@@ -110,15 +116,15 @@ class Sample:
             self._history,
         )
 
-    def advance(self, results: list[Result], draft: tuple[int, ...]) -> int:
-        """Takes a piece's results, as far as its draft was right. Returns how far that was."""
-        num_right, own = 0, len(results) - len(draft)
-        for result in results[:own]:
-            self._take(result)
-        for guess, result in zip(draft, results[own:], strict=True):
-            if self.finished or guess != self.sequence.token_ids[-1] or not result.sound:
+    def advance(self, works: list[Work], draft: tuple[int, ...]) -> int:
+        """Takes the results of its collected works. Returns how many draft tokens were right."""
+        num_right, own = 0, len(works) - len(draft)
+        for work in works[:own]:
+            self._take(work)
+        for guess, work in zip(draft, works[own:], strict=True):
+            if self.finished or guess != self.sequence.token_ids[-1] or not work.is_finite:
                 break
-            self._take(result)
+            self._take(work)
             num_right += 1
         if self._drafter and self.num_generated and not self.finished:
             self._drafter.note(len(draft), num_right)
@@ -126,12 +132,16 @@ class Sample:
             self.sequence.draft = self._drafter.draft(self.sequence.token_ids, room)
         return num_right
 
-    def _take(self, result: Result) -> None:
-        output, params, token = self._output, self.prepared.params, result.token_id
-        if output.prompt_logprobs is not None:
-            output.prompt_logprobs += map(self._describe, result.prompt_candidates)
-        if token is None:
-            return
+    def _take(self, work: Work) -> None:
+        for head in work.heads:
+            if isinstance(head, PromptScores) and self._output.prompt_logprobs is not None:
+                self._output.prompt_logprobs += map(self._describe, head.candidates)
+            elif isinstance(head, NextToken) and head.token_id is not None:
+                self._append(head.token_id, head.candidates)
+
+    def _append(self, token: int, candidates: list[Candidate] | None) -> None:
+        """Adds a token and its text to the output, and decides whether the sample ends."""
+        output, params = self._output, self.prepared.params
         if self._guide and params.is_penalised and is_banned(self._draw(), token):
             raise InvalidArgumentError(
                 "every token that the grammar allows is banned, by bad_words_ids, suppress_tokens, "
@@ -140,9 +150,9 @@ class Sample:
             )
         self.sequence.token_ids.append(token)
         output.token_ids.append(token)
-        if result.candidates and output.token_logprobs is not None and output.logprobs is not None:
-            output.token_logprobs.append(result.candidates[0].logprob)
-            output.logprobs.append(self._describe(result.candidates))
+        if candidates and output.token_logprobs is not None and output.logprobs is not None:
+            output.token_logprobs.append(candidates[0].logprob)
+            output.logprobs.append(self._describe(candidates))
 
         at_stop_token = token in self._stop_ids
         if self._guide and not at_stop_token:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
+from loraplex.inputs.stages import called_back
 from loraplex.runtime.threads import worker_pool
 
 
@@ -24,6 +25,10 @@ class FairWorkers:
         with self._lock:
             self._queues.setdefault(tenant, deque()).append(partial(work, *arguments))
             self._dispatch()
+
+    async def enter(self, tenant: Hashable) -> None:
+        """Moves the awaiting function to one of the threads. See `run_stages`."""
+        await called_back(partial(self.submit, tenant))
 
     def num_waiting(self, tenant: Hashable) -> int:
         return len(self._queues.get(tenant, ()))

@@ -1,7 +1,7 @@
 """Runs a back end and the reference on the same random inputs, for start-up checks and tests."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -113,9 +113,13 @@ def check_kernels(
     head_dim: int,
     *,
     alibi: bool = False,
-    int8: bool = False,
+    pack: Callable[[torch.Tensor], tuple[Linear, torch.Tensor]] | None = None,
 ) -> None:
-    """Raises unless every operation agrees with the reference, at the model's own head shape."""
+    """Raises unless every operation agrees with the reference, at the model's own head shape.
+
+    `pack` puts a matrix into the model's weight format. It also returns the values that the result
+    stands for.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> torch.Tensor:
@@ -131,8 +135,8 @@ def check_kernels(
     ]
     owners = [0, 1, None, 1] * 10
     y, x, weight = draw(len(owners), sum(widths)), draw(len(owners), depth), draw(depth)
-    affines, matrix, scales = {1: draw(2, widths[1])}, draw(50, depth), draw(50)
-    whole = (50 * matrix).clamp(-127, 127).to(torch.int8)
+    affines, matrix = {1: draw(2, widths[1])}, draw(50, depth)
+    packed, matrix = pack(matrix) if pack else (None, matrix)
     attention = AttentionProbe(
         [(70, 3), (1, 1)], num_heads, num_kv_heads, head_dim, 50, True, alibi=alibi
     )
@@ -144,11 +148,8 @@ def check_kernels(
         page = PageShape(2, num_kv_heads, head_dim, backend.dtype)
         norm = Norm(weight.to(backend.device), None, 1e-6)
         linear = Linear(backend.pack(here(matrix)), None, depth, (len(matrix),), 0)
-        if int8:
-            packed = backend.pack(whole.to(backend.device))
-            linear = replace(linear, weight=packed, scales=scales.to(backend.device))
         return {
-            "matmul": backend.matmul(here(x), linear),
+            "matmul": backend.matmul(here(x), packed if packed and backend is kernels else linear),
             "LoRA": apply_adapters(backend, y, x, widths, adapters, owners, page, affines),
             "attention": attention.run(backend, kernels.dtype),
             "norm": backend.add_norm(here(x), here(x.flip(0)), norm),

@@ -20,7 +20,7 @@ from loraplex.kernels.cpu.backend import CpuKernels
 from loraplex.layers.sharding import Shard
 from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.download import locate_model
-from loraplex.models.native import read_config
+from loraplex.models.native import read_spec
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, NotFoundError
 from loraplex.runtime.settings import Settings
 from loraplex.runtime.values import format_size
@@ -90,12 +90,13 @@ def _require_adapter(folder: Path) -> None:
 
 def _make_reader(settings: Settings) -> AdapterReader:
     folder = locate_model(settings.model, weights=False)
-    config = read_config(folder, settings)
-    base = cache(lambda: Checkpoint(locate_model(settings.model), config))
+    spec = read_spec(folder, settings)
+    base = cache(lambda: Checkpoint(locate_model(settings.model), spec))
     text = TextReader(folder, TextRules.read(folder))
     return AdapterReader(
         settings.model,
-        [Shard(config)],
+        spec,
+        [Shard()],
         base,
         CpuKernels(1),
         text,

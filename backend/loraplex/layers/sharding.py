@@ -1,125 +1,83 @@
-"""Which part of each matrix a rank holds, under tensor parallelism.
+"""Which part of each module a rank holds, under tensor parallelism.
 
-q/k/v and gate/up are split by their outputs, so a rank has whole heads and its own part of the
-MLP. The products after them are split by their inputs, and their partial results are summed.
-The embedding and the head are split along the hidden size rather than the vocabulary: they then
-follow the same two rules, whatever an adapter does to the vocabulary.
+Each module's `Split` says how it is divided. A matrix that is split by its outputs gives a rank
+whole heads, or its own part of the MLP. The matrix after it is split by its inputs, and the ranks'
+partial results are summed.
 """
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import groupby
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from loraplex.kernels.layout import PageShape
 from loraplex.kernels.tiling import LoraWeights
-from loraplex.models.config import ModelConfig, Module
-from loraplex.runtime.errors import InvalidArgumentError
+from loraplex.layers.modules import Module
 
 _ALL = slice(None)
 
 
-class _Cut(NamedTuple):
-    """A rank's part of one target."""
+class Shard(NamedTuple):
+    """One rank's place among `size` ranks."""
 
-    outputs: slice = _ALL
-    inputs: slice = _ALL
-
-
-@dataclass(frozen=True)
-class Shard:
-    model: ModelConfig  # the whole of it
     rank: int = 0
     size: int = 1
 
-    def __post_init__(self) -> None:
-        heads, kv_heads = self.model.num_heads, self.model.num_kv_heads
-        counts = [
-            n for n in range(1, heads + 1) if not heads % n and not (kv_heads % n and n % kv_heads)
-        ]
-        if self.size not in counts:
-            raise InvalidArgumentError(
-                f"tensor_parallel is {self.size}, which cannot divide this model's {heads} "
-                f"attention heads and {kv_heads} KV heads. It may be {', '.join(map(str, counts))}"
-            )
+    def span(self, length: int, unit: int = 1) -> slice:
+        """This rank's features, in whole units. With fewer units than ranks, as happens with KV
+        heads, neighbouring ranks keep copies of the same unit."""
+        units = length // unit
+        first = units * self.rank // self.size
+        end = max(first + 1, units * (self.rank + 1) // self.size)
+        return slice(first * unit, end * unit)
 
-    @cached_property
-    def config(self) -> ModelConfig:
-        """The model as this rank's layers see it."""
-        model, inner = self.model, self._span(self.model.intermediate_size)
-        return replace(
-            model,
-            num_heads=model.num_heads // self.size,
-            num_kv_heads=max(1, model.num_kv_heads // self.size),
-            intermediate_size=inner.stop - inner.start,
-            alibi=model.alibi[self._span(model.num_heads)],
-        )
+    def count(self, length: int) -> int:
+        """How many of that many heads or features this rank holds."""
+        span = self.span(length)
+        return span.stop - span.start
 
-    @cached_property
-    def hidden(self) -> slice:
-        """Its columns of the embedding and the head."""
-        return self._span(self.model.hidden_size)
-
-    def page(self, dtype: torch.dtype) -> PageShape:
-        config = self.config
-        return PageShape(config.num_layers, config.num_kv_heads, config.head_dim, dtype)
-
-    def cut_weight(self, module: Module, weight: torch.Tensor) -> list[torch.Tensor]:
-        """A view for each slice of an [out, in] matrix. A fused one's are each split alone."""
-        slices = enumerate(weight.split(list(module.widths)), module.target)
-        return [part[self._cuts[target]] for target, part in slices]
+    def cuts(self, module: Module) -> Iterator[tuple[slice, slice]]:
+        """For each slice of the module, this rank's rows and columns of its [out, in] matrix."""
+        start = 0
+        for width in module.widths:
+            outputs, inputs = self._cut(module, width)
+            first, end, _ = outputs.indices(width)
+            yield slice(start + first, start + end), inputs
+            start += width
 
     def cut_bias(self, module: Module, bias: torch.Tensor) -> list[torch.Tensor]:
-        slices = enumerate(bias.split(list(module.widths)), module.target)
-        return [self._cut_constant(target, part) for target, part in slices]
+        """This rank's part of each slice."""
+        return [self._cut_constant(module, part) for part in bias.split(list(module.widths))]
 
-    def cut_lora(self, target: int, lora: LoraWeights) -> LoraWeights:
-        """Splits B or A as the base is split, so that the delta needs no sum of its own."""
+    def cut_lora(self, module: Module, lora: LoraWeights) -> LoraWeights:
+        """Cuts one slice's B or A as the base is cut, so that the delta needs no sum of its own."""
         if self.size == 1:  # slicing hundreds of tensors would add a tenth to an adapter's load
             return lora
-        outputs, inputs = self._cuts[target]
-        bias = None if lora.bias is None else self._cut_constant(target, lora.bias)
+        outputs, inputs = self._cut(module, len(lora.b))
+        bias = None if lora.bias is None else self._cut_constant(module, lora.bias)
         return LoraWeights(lora.a[:, inputs], lora.b[outputs], lora.scale, bias)
 
-    def cut_affine(self, target: int, affine: torch.Tensor) -> torch.Tensor:
-        """A gain may scale each partial result, since it distributes over their sum."""
+    def cut_affine(self, module: Module, affine: torch.Tensor) -> torch.Tensor:
+        """Cuts one slice's gain and shift. A gain distributes over the sum of partial results."""
         gain, shift = affine
-        return torch.stack([gain[self._cuts[target].outputs], self._cut_constant(target, shift)])
+        outputs, _ = self._cut(module, len(gain))
+        return torch.stack([gain[outputs], self._cut_constant(module, shift)])
 
-    def _cut_constant(self, target: int, vector: torch.Tensor) -> torch.Tensor:
-        """Only the first rank adds it to a partial result. The others get zeros rather than
-        nothing, so that every rank launches the same kernels and captures the same graphs."""
-        outputs, inputs = self._cuts[target]
-        return torch.zeros_like(vector) if self.rank and inputs != _ALL else vector[outputs]
+    def _cut_constant(self, module: Module, vector: torch.Tensor) -> torch.Tensor:
+        """Only the first rank adds a constant to a partial result. The others get zeros rather
+        than nothing, so that every rank launches the same kernels and captures the same graphs."""
+        if self.rank and module.split.axis == "inputs":
+            return torch.zeros_like(vector)
+        return vector[self._cut(module, len(vector))[0]]
 
-    def _span(self, length: int) -> slice:
-        return slice(length * self.rank // self.size, length * (self.rank + 1) // self.size)
-
-    @cached_property
-    def _cuts(self) -> list[_Cut]:
-        """By target."""
-        model, dim = self.model, self.model.head_dim
-        queries, inner = self._span(model.num_heads * dim), self._span(model.intermediate_size)
-        # With fewer KV heads than ranks, neighbouring ranks keep copies of the same one.
-        first = model.num_kv_heads * self.rank // self.size
-        keys = slice(first * dim, (first + self.config.num_kv_heads) * dim)
-        by_role = {
-            "qkv": [_Cut(queries), _Cut(keys), _Cut(keys)],
-            "qk_norm": [_Cut(queries), _Cut(keys)],
-            "out": [_Cut(inputs=queries)],
-            "gate_up": [_Cut(inner)] * (1 + model.activation.gated),
-            "down": [_Cut(inputs=inner)],
-            "embedding": [_Cut(self.hidden)],
-            "head": [_Cut(inputs=self.hidden)],
-        }
-        roles = groupby(model.modules, lambda module: (module.layer, module.role))
-        return [cut for (_, role), _ in roles for cut in by_role.get(role, [_Cut()])]
+    def _cut(self, module: Module, width: int) -> tuple[slice, slice]:
+        """The outputs and inputs that this rank holds of a slice with `width` outputs."""
+        axis, unit = module.split
+        outputs = self.span(width, unit) if axis == "outputs" else _ALL
+        return outputs, self.span(module.in_features, unit) if axis == "inputs" else _ALL
 
 
 class Group:
-    """The ranks that compute a step together. This one is a rank alone, with nothing to add."""
+    """The ranks that compute a step together. This base class is one rank alone."""
 
     size = 1
     can_capture = True  # whether a CUDA graph may hold its sums

@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 
 from loraplex.kernels.layout import DTYPES
+from loraplex.layers.modules import Module, bare_name
 from loraplex.loading.weight_files import UNGATHERED, WeightFiles
-from loraplex.models.config import PRODUCTS, ModelConfig, Module, bare_name
+from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
 
 # Old checkpoints carry these buffers, which transformers also works out afresh.
@@ -17,44 +18,42 @@ _DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".positio
 class Checkpoint:
     """Its tensors are backed by the files, so copy one to keep it. Safe to read from any thread."""
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        self.config = config
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        self.spec = spec
         self._files = WeightFiles(folder)
         self._stored = {bare_name(name): name for name in self._files.names}
         # The tower reads its own, and only on the first rank.
-        tower = (
-            module.parameter(kind) for module in config.vision_modules for kind in module.shapes
-        )
+        tower = (module.parameter(kind) for module in spec.vision_modules for kind in module.shapes)
         self._unread = {name for name in self._files.names if not name.endswith(_DERIVED)}
         self._unread -= set(map(self._stored_name, tower))
 
     @property
     def dtype(self) -> torch.dtype:
-        stored = self.weight(self.config.projections[0]).dtype
+        stored = self.weight(self.spec.projections[0]).dtype
         return stored if stored in DTYPES else torch.float32
 
     @cached_property
     def is_tied(self) -> bool:
         """If a tied model's files hold two different matrices, transformers unties them."""
-        config = self.config
-        return config.tied_head and torch.equal(*map(self.weight, (config.embedding, config.head)))
+        spec = self.spec
+        return spec.tied_head and torch.equal(*map(self.weight, (spec.embedding, spec.head)))
 
     def weight(self, module: Module) -> torch.Tensor:
         """[out, in] for a projection, [vocabulary, hidden] for the embedding and the head."""
-        config, name = self.config, f"{module.name}.weight"
+        spec, name = self.spec, f"{module.name}.weight"
         if module.is_norm:
             return self.read(name, module.in_features)
-        if module.role not in PRODUCTS:
-            if config.tied_head and self._stored_name(name) not in self._files.names:
-                other = config.embedding if module is config.head else config.head
+        if module.kind != "linear":
+            if spec.tied_head and self._stored_name(name) not in self._files.names:
+                other = spec.embedding if module is spec.head else spec.head
                 name = f"{other.name}.weight"
-            return self.read(name, config.vocab_size, config.hidden_size)
-        if config.names.transposed:
+            return self.read(name, spec.vocab_size, spec.hidden_size)
+        if module.transposed:
             return self.read(name, module.in_features, module.out_features).T
         return self.read(name, module.out_features, module.in_features)
 
     def bias(self, module: Module) -> torch.Tensor | None:
-        if not self.config.has_bias(module):
+        if not module.has_bias:
             return None
         return self.read(f"{module.name}.bias", module.out_features)
 

@@ -19,10 +19,17 @@ _POLL_SECONDS = 0.05
 class Encoder:
     """Safe to call from any thread."""
 
-    def __init__(self, tower: Tower, kernels: Kernels, threads: int, capacity: int) -> None:
+    def __init__(
+        self,
+        tower: Tower,
+        kernels: Kernels,
+        threads: int,
+        capacity: int,
+        engine_is_busy: Callable[[], bool],
+    ) -> None:
         self.cache = ImageCache(capacity)
         self.num_encoded = 0
-        self.engine_is_busy: Callable[[], bool] = lambda: True
+        self._engine_is_busy = engine_is_busy
         self._tower, self._kernels, self._threads = tower, kernels, threads
         # Made once: torch deals streams out in a circle, so a later one could be the graphs'.
         self._stream = torch.cuda.Stream(kernels.device) if kernels.device.type == "cuda" else None
@@ -76,7 +83,7 @@ class Encoder:
 
         def between_layers() -> None:
             check()
-            use_threads(half if self.engine_is_busy() else self._threads)
+            use_threads(half if self._engine_is_busy() else self._threads)
 
         def run() -> torch.Tensor:
             if self._stream is not None:

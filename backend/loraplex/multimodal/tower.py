@@ -10,15 +10,12 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers.initialization import no_init_weights
 
 from loraplex.kernels.tiling import LoraWeights
 from loraplex.loading.checkpoint import Checkpoint
-from loraplex.models.config import Vision, VisionModule
+from loraplex.models.vision import PREFIX, build_vision_model
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.text.processor import Pixels
-
-_PREFIX = "model."
 
 
 @dataclass(frozen=True)
@@ -38,30 +35,6 @@ class TowerEdit:
 Terms = Sequence[tuple[TowerEdit, float]]
 
 
-def describe_vision(config: Any, text_module: str) -> Vision:
-    """`config` is transformers', and `text_module` what its model calls the language model."""
-    with torch.device("meta"):
-        model = _build(config, text_module)
-    modules: list[VisionModule] = []
-    for path, module in model.named_modules(prefix=_PREFIX[:-1]):
-        shapes = {name: tuple(p.shape) for name, p in module.named_parameters(recurse=False)}
-        if usual := {name: shapes.pop(name) for name in ("weight", "bias") if name in shapes}:
-            modules.append(VisionModule(path, isinstance(module, nn.Linear), usual))
-        modules += [VisionModule(f"{path}.{name}", False, {"": shapes[name]}) for name in shapes]
-    return Vision(config.to_dict(), text_module, tuple(modules))
-
-
-def _build(config: Any, text_module: str) -> Any:
-    """The whole model but its language model, with its weights unset."""
-    config = copy.deepcopy(config)
-    text = config.text_config
-    text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
-    with no_init_weights():
-        model = transformers.AutoModel.from_config(config, dtype=torch.float32)
-    delattr(model, text_module)
-    return model.eval().requires_grad_(False)
-
-
 class Tower:
     """For one thread at a time. An adapter is hooked on only for the length of a call."""
 
@@ -72,15 +45,15 @@ class Tower:
         dtype: torch.dtype,
         rounding: torch.dtype | None,
     ) -> None:
-        vision = checkpoint.config.vision
+        vision = checkpoint.spec.vision
         assert vision is not None
         self._device, self._dtype = device, dtype
         if device.type == "cuda" and dtype == torch.float32:
             torch.backends.cudnn.allow_tf32 = False  # which is on by default for convolutions
         config = transformers.AutoConfig.for_model(**copy.deepcopy(vision.config))
-        self._model = _build(config, vision.text_module)
+        self._model = build_vision_model(config, vision.text_module)
         for name, parameter in self._model.named_parameters():
-            stored = checkpoint.read(_PREFIX + name, *parameter.shape)
+            stored = checkpoint.read(PREFIX + name, *parameter.shape)
             parameter.data = stored.to(rounding or stored.dtype).to(device, dtype, copy=True)
         self._model.to(device)
 
@@ -113,11 +86,11 @@ class Tower:
             return y
 
         with ExitStack() as undo:
-            for name, module in self._model.named_modules(prefix=_PREFIX[:-1]):
+            for name, module in self._model.named_modules(prefix=PREFIX[:-1]):
                 if isinstance(module, nn.Linear):
                     undo.callback(module.register_forward_hook(partial(after, name)).remove)
             for name, value in (item for edit, _ in terms for item in edit.parameters.items()):
-                parameter = self._model.get_parameter(name.removeprefix(_PREFIX))
+                parameter = self._model.get_parameter(name.removeprefix(PREFIX))
                 undo.callback(setattr, parameter, "data", parameter.data)
                 parameter.data = self._here(value)
             yield

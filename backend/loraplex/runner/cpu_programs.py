@@ -1,8 +1,10 @@
-"""Replays the decoder's layers on the CPU in one call.
+"""Replays a model's layers on the CPU in one call.
 
 Made one by one from Python, a step's calls take a fifth of a lone request's time, and each must
 win the GIL back from the server's other threads.
 """
+
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 import torch
@@ -12,39 +14,45 @@ from loraplex.kernels.cpu.backend import CpuKernels, describe_step
 from loraplex.kernels.cpu.recorder import Recorder
 from loraplex.kernels.layout import Pool
 from loraplex.layers.adaptation import DeviceAdapter, Feature
-from loraplex.models.decoder import Decoder, features_of
+from loraplex.layers.context import ForwardContext, features_of
+from loraplex.models.protocol import Replayable
 
 
-class Programs:
-    """One for each set of features. Nothing of a request is baked in, nor the number of rows."""
+class CpuPrograms:
+    """Records one program for each set of features.
 
-    def __init__(self, decoder: Decoder, kernels: CpuKernels, pool: Pool) -> None:
-        self._decoder, self._kernels, self._pool = decoder, kernels, pool
-        self._make_room(0)
+    A program reads its inputs from fixed buffers. It holds nothing of a request, and suits any
+    number of rows that those buffers have room for.
+    """
+
+    def __init__(self, model: Replayable, kernels: CpuKernels, pool: Pool) -> None:
+        self._model, self._kernels, self._pool = model, kernels, pool
+        self._make_room(0, torch.empty(0, 0), {})
 
     def can_run(self, batch: Batch[DeviceAdapter]) -> bool:
-        return Feature.QK_NORMS not in features_of(batch)
+        return self._model.can_replay(features_of(batch))
 
     def forward(self, x: torch.Tensor, batch: Batch[DeviceAdapter]) -> torch.Tensor:
-        """As Decoder.forward. The next step overwrites the result."""
-        decoder, count, features = self._decoder, len(x), features_of(batch) & ~Feature.HEAD
+        """As Model.forward. The next step overwrites the result."""
+        count, features, inputs = len(x), features_of(batch), self._model.token_inputs(batch)
         if count > len(self._x):
-            self._make_room(1 << (count - 1).bit_length())
+            self._make_room(1 << (count - 1).bit_length(), x, inputs)
         self._x[:count] = x
-        for rope, angles in decoder.angles(batch).items():
-            self._ropes[rope][:count] = angles
+        for key, table in inputs.items():
+            self._inputs[key][:count] = table
         if features not in self._programs:
-            self._recorder.words.clear()
-            out = decoder.run_layers(self._recorder, self._x, self._ropes, batch, self._pool)
-            self._programs[features] = np.array(self._recorder.words), out
+            context = ForwardContext(self._recorder, batch, self._inputs, self._pool)
+            program = self._recorder.record(lambda: self._model.run_layers(context, self._x))
+            self._programs[features] = program
         words, out = self._programs[features]
         self._kernels.run(words, describe_step(count, batch.attention, batch.lora, self._pool))
         return out[:count]
 
-    def _make_room(self, rows: int) -> None:
-        config = self._decoder.config
+    def _make_room(
+        self, rows: int, x: torch.Tensor, inputs: Mapping[Hashable, torch.Tensor]
+    ) -> None:
+        """Replaces the buffers with ones of that many rows, and forgets the programs."""
         # Nothing is changed until all is allocated, since that may fail.
-        x = torch.empty(rows, config.hidden_size)
-        ropes = {layer.rope: torch.empty(rows, config.head_dim) for layer in config.layers}
-        self._x, self._ropes, self._recorder = x, ropes, Recorder()
+        tables = {key: torch.empty(rows, table.shape[1]) for key, table in inputs.items()}
+        self._x, self._inputs, self._recorder = torch.empty(rows, x.shape[1]), tables, Recorder()
         self._programs: dict[Feature, tuple[np.ndarray, torch.Tensor]] = {}

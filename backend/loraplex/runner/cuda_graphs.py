@@ -2,20 +2,23 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from loraplex.kernels.batching import Batch, Run, build_batch, static_size
-from loraplex.kernels.layout import PAGE_TOKENS, PageShape, Pool
+from loraplex.kernels.layout import PAGE_TOKENS, Pool
 from loraplex.kernels.probe import TOLERANCE, relative_error
 from loraplex.kernels.tiling import LoraWeights, tile_adapter
 from loraplex.layers.adaptation import Adaptation, DeviceAdapter, Feature
-from loraplex.models.decoder import Decoder, features_of
+from loraplex.layers.context import features_of
+from loraplex.runner.rank import Rank
 
 log = logging.getLogger(__name__)
 
 _MAX_ROWS = 256
 _MAX_GRAPHS = 256
+_PROBED_PROJECTIONS = 7  # a layer's worth
 
 
 class DecodeGraphs:
@@ -24,14 +27,13 @@ class DecodeGraphs:
     Nothing of a request is baked in: kernels find pages and adapters through the static buffer.
     """
 
-    def __init__(self, decoder: Decoder, pool: Pool) -> None:
-        self._decoder = decoder
-        self._pool = pool
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
         # Sequences may share pages, so their lists can be longer in all than the pool.
-        longest = min(len(pool.pages), -(-decoder.config.context_length // PAGE_TOKENS))
+        longest = min(len(rank.pool.pages), -(-rank.spec.context_length // PAGE_TOKENS))
         size = static_size(_MAX_ROWS, _MAX_ROWS * longest)
-        self._static = torch.zeros(size, dtype=torch.int64, device=decoder.kernels.device)
-        shape, kernels = (_MAX_ROWS, decoder.config.hidden_size), decoder.kernels
+        self._static = torch.zeros(size, dtype=torch.int64, device=rank.kernels.device)
+        shape, kernels = (_MAX_ROWS, rank.spec.hidden_size), rank.kernels
         self._embeddings = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
         self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         self._stream = torch.cuda.Stream()
@@ -48,11 +50,11 @@ class DecodeGraphs:
         return len(runs) <= _MAX_ROWS and all(len(run.token_ids) == 1 for run in runs)
 
     def forward(self, runs: Sequence[Run[DeviceAdapter]]) -> torch.Tensor:
-        """As Decoder.forward. The next step overwrites the result."""
-        decoder = self._decoder
-        batch = build_batch(runs, decoder.kernels, decoder.config.group_size, self._static)
+        """As Model.forward. The next step overwrites the result."""
+        rank, model = self._rank, self._rank.model
+        batch = build_batch(runs, rank.kernels, rank.query_group_size, self._static)
         # Outside the graph, because an adapter's changes to the embedding are its own tensors.
-        x = self._embeddings[: len(batch.token_ids)].copy_(decoder.embed(batch))
+        x = self._embeddings[: len(batch.token_ids)].copy_(model.embedding.forward(batch))
         if (shape := _shape(batch)) in self._graphs:
             graph, hidden = self._graphs[shape]
             graph.replay()
@@ -61,12 +63,12 @@ class DecodeGraphs:
         # The step runs on the capturing stream first, so that nothing is set up during capture.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            hidden = decoder.forward(x, batch, self._pool)
+            hidden = model.forward(x, batch, rank.pool)
             if len(self._graphs) < _MAX_GRAPHS:
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(self._memory, capture_error_mode="thread_local")
                 try:
-                    output = decoder.forward(x, batch, self._pool)
+                    output = model.forward(x, batch, rank.pool)
                 finally:
                     graph.capture_end()
                 self._graphs[shape] = (graph, output)
@@ -74,30 +76,31 @@ class DecodeGraphs:
         return hidden[: len(runs)]
 
 
-def replays_agree(decoder: Decoder, page: PageShape) -> bool:
+def replays_agree(rank: Rank) -> bool:
     """Captures one mixed batch and replays another. Warns unless that equals running it."""
-    config, kernels = decoder.config, decoder.kernels
+    spec, kernels, page = rank.spec, rank.kernels, rank.pool.page
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> torch.Tensor:
         return (torch.randn(shape, generator=generator) * shape[1] ** -0.5).to(kernels.dtype)
 
     weights = {
-        p.target: LoraWeights(draw(2, p.in_features), draw(p.widths[0], 2), 1.0)
-        for p in config.projections
-        if p.layer == 0
+        p.target: rank.shard.cut_lora(
+            p, LoraWeights(draw(2, p.in_features), draw(p.widths[0], 2), 1.0)
+        )
+        for p in spec.projections[:_PROBED_PROJECTIONS]
     }
-    tiled = tile_adapter(weights, config.num_targets, page)
+    tiled = tile_adapter(weights, len(spec.targets), page)
     pool = Pool(page, 4 + len(tiled.pages), kernels.device)
-    adaptation = Adaptation(tiled, Feature.PROJECTIONS, config.vocab_size)
+    adaptation = Adaptation(tiled, Feature.PROJECTIONS, spec.vocab_size)
     adapter = adaptation.place(pool, range(4, len(pool.pages)))
     first, second = (
         [Run([i + shift], 0, [i], adapter if i % 2 == shift else None) for i in range(4)]
         for shift in (0, 1)
     )
-    batch = build_batch(second, kernels, config.group_size)
-    expected = decoder.forward(decoder.embed(batch), batch, pool).cpu()
-    graphs = DecodeGraphs(decoder, pool)
+    batch = build_batch(second, kernels, rank.query_group_size)
+    expected = rank.model.forward(rank.model.embedding.forward(batch), batch, pool).cpu()
+    graphs = DecodeGraphs(replace(rank, pool=pool))
     try:
         graphs.forward(first)
         error = relative_error(graphs.forward(second), expected)
@@ -113,4 +116,4 @@ def _shape(batch: Batch[DeviceAdapter]) -> tuple[int, ...]:
     """All that a step's launches depend on, besides the contents of its tables."""
     lora = batch.lora
     adapted = (len(lora.segments), lora.segment_rows, lora.max_blocks) if lora else ()
-    return (len(batch.token_ids), features_of(batch) & ~Feature.HEAD, *adapted)
+    return (len(batch.token_ids), features_of(batch), *adapted)

@@ -9,32 +9,33 @@ import torch
 
 from loraplex.kernels.batching import Run, build_batch
 from loraplex.kernels.cpu.backend import CpuKernels
-from loraplex.kernels.layout import PAGE_TOKENS, Pool
+from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.kernels.tiling import tile_adapter
 from loraplex.layers.adaptation import Adaptation, DeviceAdapter, Feature, TableEdit, blend
-from loraplex.models.decoder import Decoder
-from loraplex.runner.cpu_programs import Programs
+from loraplex.models.protocol import Replayable
+from loraplex.runner.cpu_programs import CpuPrograms
 from loraplex.runner.cuda_graphs import DecodeGraphs, replays_agree
+from loraplex.runner.rank import Rank
 from loraplex.runner.side_stream import SideStream
 from loraplex.runtime.errors import StoppedError
 
 Runs = Sequence[Run[DeviceAdapter]]
-Groups = Sequence[list[int]]  # rows of a step. Those of a group have the same head matrix
+Groups = Sequence[list[int]]  # rows of a step. Those of a group have the same LM head matrix
 UseLogits = Callable[[int, torch.Tensor], None]  # gets a group's index and its logits
 
 
 class ModelRunner:
     """Under tensor parallelism each rank has one, and the first rank's leads the others."""
 
-    def __init__(self, decoder: Decoder, pool: Pool) -> None:
-        self.decoder = decoder
-        self.pool = pool
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        self.pool = pool = rank.pool
         self.num_pages = len(pool.pages)
         self.graphs: DecodeGraphs | None = None
-        is_alone = decoder.group.size == 1
+        is_alone = rank.group.size == 1
         self._programs = None
-        if isinstance(decoder.kernels, CpuKernels) and is_alone:
-            self._programs = Programs(decoder, decoder.kernels, pool)
+        if is_alone and isinstance(rank.kernels, CpuKernels) and isinstance(rank.model, Replayable):
+            self._programs = CpuPrograms(rank.model, rank.kernels, pool)
         self.side_stream = SideStream() if pool.pages.is_cuda and is_alone else None
 
     def adopt(self, shards: Sequence[Adaptation]) -> Adaptation:
@@ -49,10 +50,11 @@ class ModelRunner:
         return own
 
     def place(self, adaptation: Adaptation, pages: Sequence[int]) -> DeviceAdapter:
+        """Copies an adapter into those pages of the pool."""
         return adaptation.place(self.pool, pages)
 
     def place_ahead(self, adaptation: Adaptation, pages: Sequence[int]) -> DeviceAdapter:
-        """As `place`, for an adapter that is not used before the next `tend`."""
+        """As `place`, for an adapter that is not used before the next `between_steps`."""
         if self.side_stream is None:
             return self.place(adaptation, pages)
         return adaptation.place(self.pool, pages, self.side_stream.copying)
@@ -61,22 +63,28 @@ class ModelRunner:
         return blend(terms)
 
     @torch.inference_mode()
-    def run(self, runs: Runs, groups: Groups, use: UseLogits) -> None:
-        """Makes one group's logits at a time: a whole step's would take gigabytes."""
-        decoder = self.decoder
-        if self.graphs is not None and self.graphs.can_run(runs):
-            hidden = self.graphs.forward(runs)
-        else:
-            batch = build_batch(runs, decoder.kernels, decoder.config.group_size)
-            x = decoder.embed(batch)
-            if self._programs and self._programs.can_run(batch):
-                hidden = self._programs.forward(x, batch)
-            else:
-                hidden = decoder.forward(x, batch, self.pool)
+    def run(self, runs: Runs, groups: Groups, use: UseLogits) -> torch.Tensor:
+        """Queues the forward pass, and then hands `use` the logits of one group at a time.
+
+        Returns the hidden states of all rows, which the next step may overwrite.
+        """
+        hidden = self._forward(runs)
         adapters = [run.adapter for run in runs for _ in run.token_ids]
+        lm_head = self.rank.model.lm_head
         for index, rows in enumerate(groups):
             some = hidden if len(rows) == len(hidden) else hidden[rows]
-            use(index, decoder.logits(some, [adapters[row] for row in rows], self.pool))
+            use(index, lm_head.logits(some, [adapters[row] for row in rows], self.pool))
+        return hidden
+
+    def _forward(self, runs: Runs) -> torch.Tensor:
+        """Replays a CUDA graph or a CPU program if it can, and otherwise calls the model."""
+        if self.graphs is not None and self.graphs.can_run(runs):
+            return self.graphs.forward(runs)
+        batch = build_batch(runs, self.rank.kernels, self.rank.query_group_size)
+        x = self.rank.model.embedding.forward(batch)
+        if self._programs and self._programs.can_run(batch):
+            return self._programs.forward(x, batch)
+        return self.rank.model.forward(x, batch, self.pool)
 
     @torch.inference_mode()
     def warm_up(self, use: UseLogits) -> None:
@@ -84,25 +92,25 @@ class ModelRunner:
 
         Every rank calls it at once. It scribbles on the first pages, so the pool must be empty.
         """
-        decoder = self.decoder
-        if decoder.kernels.device.type != "cuda":
+        rank = self.rank
+        if rank.kernels.device.type != "cuda":
             return
         self.launch_every_variant(use)
-        if decoder.group.can_capture:
-            faults = torch.tensor([float(not replays_agree(decoder, self.pool.page))])
-            if not decoder.group.sum(faults.to(decoder.kernels.device)).item():
-                self.graphs = DecodeGraphs(decoder, self.pool)
+        if rank.group.can_capture:
+            faults = torch.tensor([float(not replays_agree(rank))])
+            if not rank.group.sum(faults.to(rank.kernels.device)).item():
+                self.graphs = DecodeGraphs(rank)
 
     def launch_every_variant(self, use: UseLogits) -> None:
         """`use` sees the logits of the base model's head."""
-        config, kernels = self.decoder.config, self.decoder.kernels
+        spec, kernels = self.rank.spec, self.rank.kernels
         # With no tiles, every kernel is launched and finds nothing to do.
-        empty = tile_adapter({}, config.num_targets, self.pool.page)
-        plain = Adaptation(empty, Feature.PROJECTIONS, config.vocab_size)
+        empty = tile_adapter({}, len(spec.targets), self.pool.page)
+        plain = Adaptation(empty, Feature.PROJECTIONS, spec.vocab_size)
         cases = [plain, replace(plain, features=~Feature(0))]
         # An adapter's own head may have any width. Multiples of 16 are compiled apart.
         for width in (16, 17):
-            weight = torch.zeros(width, self.decoder.weights.head.in_features)
+            weight = torch.zeros(width, self.rank.model.lm_head.linear.in_features)
             head = TableEdit(kernels.pack(weight))
             cases.append(Adaptation(empty, Feature.HEAD, width, head=head))
         for adaptation in cases:
@@ -114,11 +122,11 @@ class ModelRunner:
 
     def describe(self) -> list[dict[str, object]]:
         """Each rank's process and device, and the base weights that it holds."""
-        device, size = self.decoder.kernels.device, self.decoder.weights.num_bytes
+        device, size = self.rank.kernels.device, self.rank.weight_bytes
         return [{"pid": os.getpid(), "device": str(device), "weight_bytes": size}]
 
-    def tend(self) -> None:
-        """Call it between steps. Raises StoppedError if no step can ever run again."""
+    def between_steps(self) -> None:
+        """Finishes any early uploads. Raises StoppedError if no step can ever run again."""
         if self.side_stream:
             self.side_stream.join()
 

@@ -1,9 +1,7 @@
-"""Runs one step on the device: the forward pass, then tokens and scores."""
+"""One step on the device: `launch` queues the forward pass and the heads, and `collect` waits."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,154 +9,95 @@ import torch
 
 from loraplex.kernels.batching import Run
 from loraplex.layers.adaptation import DeviceAdapter
+from loraplex.runner.heads import Head, NextToken, Pending
 from loraplex.runner.model_runner import ModelRunner
 from loraplex.sampling.draw import Draw
 from loraplex.sampling.params import SamplingParams
-from loraplex.sampling.sampler import choose_tokens, score_tokens
-from loraplex.sampling.transfers import download, upload
+from loraplex.sampling.transfers import download
 
-# The most rows whose logits are made at once.
+# The most rows whose logits are made at once. A whole step's could take gigabytes.
 _LOGIT_ROWS = 256
 
 
 class Work(NamedTuple):
-    """A run of one sequence's tokens, and what is wanted from its logits."""
+    """A run of one sequence's tokens, and the heads that read its rows."""
 
     run: Run[DeviceAdapter]
-    draw: Draw | None  # if the run ends on the sequence's last token
-    # Prompt tokens to score, as (index in the run of the token before, token id).
-    scored: Sequence[tuple[int, int]] = ()
-    num_alternatives: int = 0  # to list beside each of those
+    heads: Sequence[Head] = ()
+
+    @property
+    def is_finite(self) -> bool:
+        return all(head.is_finite for head in self.heads)
 
 
-class Candidate(NamedTuple):
-    token_id: int
-    logprob: float
-    rank: int  # 1 for the likeliest
+class LaunchedStep(NamedTuple):
+    pending: Sequence[Pending]
+
+    def collect(self) -> None:
+        """Reads all results from the device in one copy, and stores them in their heads."""
+        values = iter(download([tensor for each in self.pending for tensor in each.tensors]))
+        for tensors, store in self.pending:
+            store(*islice(values, len(tensors)))
 
 
-@dataclass
-class Result:
-    sound: bool = True  # false if the logits were not finite
-    token_id: int | None = None
-    candidates: list[Candidate] | None = None  # for that token, if logprobs were asked for
-    prompt_candidates: list[list[Candidate]] = field(default_factory=list)
+class _HeadCall(NamedTuple):
+    """One call of `Head.launch`."""
+
+    kind: type[Head]
+    rows: list[int]  # of the step
+    readers: list[tuple[Any, int]]
 
 
-class _Want(NamedTuple):
-    """A row of the step whose logits are needed."""
+def launch(
+    runner: ModelRunner,
+    works: Sequence[Work],
+    around_heads: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> LaunchedStep:
+    """Never waits for a GPU. Each launch of heads runs inside `around_heads`, for timing."""
+    calls = _group_heads(works)
+    on_logits = [call for call in calls if call.kind.reads_logits]
+    pending: list[Pending] = []
 
-    row: int
-    work: Work
-    result: Result
-    token_id: int = 0  # to score
+    def launch_heads(call: _HeadCall, values: torch.Tensor) -> None:
+        with around_heads():
+            pending.extend(call.kind.launch(values, call.readers))
 
-
-class _Pending(NamedTuple):
-    """Tensors on the device, and what puts their values into results."""
-
-    tensors: Sequence[torch.Tensor]
-    take: Callable[..., None]
-
-
-def run_step(forward: ModelRunner, works: Sequence[Work]) -> list[Result]:
-    """Reads from the device once, when all its work is queued."""
-    results = [Result() for _ in works]
-    to_draw: list[_Want] = []
-    to_score: list[_Want] = []
-    row = 0
-    for work, result in zip(works, results, strict=True):
-        to_score += [_Want(row + i, work, result, token) for i, token in work.scored]
-        row += len(work.run.token_ids)
-        if work.draw is not None:
-            to_draw.append(_Want(row - 1, work, result))
-    groups = [(_draw, wants) for wants in _by_head(to_draw)]
-    groups += [(_score, wants) for wants in _by_head(to_score)]
-    pending: list[_Pending] = []
-
-    def use(index: int, logits: torch.Tensor) -> None:
-        action, wants = groups[index]
-        pending.extend(action(logits, wants))
-
-    rows = [[want.row for want in wants] for _, wants in groups]
-    forward.run([work.run for work in works], rows, use)
-    values = iter(download([tensor for each in pending for tensor in each.tensors]))
-    for tensors, take in pending:
-        take(*islice(values, len(tensors)))
-    return results
+    hidden = runner.run(
+        [work.run for work in works],
+        [call.rows for call in on_logits],
+        lambda index, logits: launch_heads(on_logits[index], logits),
+    )
+    for call in calls:
+        if not call.kind.reads_logits:
+            launch_heads(call, hidden[call.rows])
+    return LaunchedStep(pending)
 
 
-def warm_up(forward: ModelRunner) -> None:
-    """The sampler's kernels too are loaded on first use."""
+def warm_up(runner: ModelRunner) -> None:
+    """As ModelRunner.warm_up, and also for the sampler's kernels, which load on first use."""
 
     def use(_: int, logits: torch.Tensor) -> None:
         for top_k in (0, 2):
             params = SamplingParams(top_k=top_k, top_p=0.5, repetition_penalty=2, logprobs=1)
-            work = Work(Run([0], 0, [], None), Draw(params, "", [0], 1, [0]))
-            _draw(logits[:2], [_Want(0, work, Result())] * len(logits[:2]))
+            head = NextToken(0, Draw(params, "", [0], 1, [0]))
+            NextToken.launch(logits[:2], [(head, 0)] * len(logits[:2]))
 
-    forward.warm_up(use)
-
-
-def _by_head(wants: list[_Want]) -> Iterator[list[_Want]]:
-    """In groups that share a head matrix, and so a vocabulary."""
-    groups: dict[int, list[_Want]] = {}
-    for want in wants:
-        edit = want.work.run.adapter and want.work.run.adapter.head
-        groups.setdefault(id(edit.weight if edit else None), []).append(want)
-    for group in groups.values():
-        for start in range(0, len(group), _LOGIT_ROWS):
-            yield group[start : start + _LOGIT_ROWS]
+    runner.warm_up(use)
 
 
-def _draw(logits: torch.Tensor, wants: Sequence[_Want]) -> list[_Pending]:
-    draws = [want.work.draw for want in wants if want.work.draw]
-    tokens = choose_tokens(logits, draws)
-
-    def take(token_ids: list[int], own_logits: list[list[float]]) -> None:
-        for want, token, (logit,) in zip(wants, token_ids, own_logits, strict=True):
-            want.result.sound = math.isfinite(logit)
-            want.result.token_id = token if want.result.sound else None
-
-    def take_scores(row: int, scores: Sequence[Any]) -> None:
-        result, count = wants[row].result, draws[row].params.logprobs or 0
-        if result.token_id is not None:
-            result.candidates = _candidates(result.token_id, count, *scores[:-1])
-
-    counts = [draw.params.logprobs for draw in draws]
-    chosen = _Pending((tokens, logits.gather(1, tokens[:, None])), take)
-    return [chosen, *_scores(logits, tokens, counts, take_scores)]
-
-
-def _score(logits: torch.Tensor, wants: Sequence[_Want]) -> list[_Pending]:
-    def take_scores(row: int, scores: Sequence[Any]) -> None:
-        _, work, result, token = wants[row]
-        result.prompt_candidates.append(_candidates(token, work.num_alternatives, *scores[:-1]))
-        result.sound &= math.isfinite(scores[-1])
-
-    tokens = upload([want.token_id for want in wants], logits)
-    return _scores(logits, tokens, [want.work.num_alternatives for want in wants], take_scores)
-
-
-def _scores(
-    logits: torch.Tensor,
-    token_ids: torch.Tensor,
-    counts: Sequence[int | None],
-    take_row: Callable[[int, Sequence[Any]], None],
-) -> list[_Pending]:
-    """`take_row` gets each row that has a count, with its values of the fields of Scores."""
-
-    def take(rows: list[int], *columns: list[Any]) -> None:
-        for row, *scores in zip(rows, *columns, strict=True):
-            take_row(row, scores)
-
-    scored = score_tokens(logits, token_ids, counts)
-    return [_Pending(scores, partial(take, rows)) for rows, scores in scored]
-
-
-def _candidates(
-    token: int, count: int, logprob: float, rank: int, ids: list[int], logprobs: list[float]
-) -> list[Candidate]:
-    """The token itself, and then whichever others are among the `count` likeliest."""
-    top = map(Candidate, ids[:count], logprobs, range(1, count + 1))
-    return [Candidate(token, logprob, rank), *(other for other in top if other.token_id != token)]
+def _group_heads(works: Sequence[Work]) -> list[_HeadCall]:
+    """Groups the rows by their head's class. Rows of logits must also share an LM head matrix."""
+    groups: dict[tuple[type[Head], int], list[_HeadCall]] = {}
+    first_row = 0
+    for run, heads in works:
+        own_matrix = run.adapter.head.weight if run.adapter and run.adapter.head else None
+        for head in heads:
+            kind = type(head)
+            calls = groups.setdefault((kind, id(own_matrix) if kind.reads_logits else 0), [])
+            for index, row in enumerate(head.rows):
+                if not calls or (kind.reads_logits and len(calls[-1].rows) == _LOGIT_ROWS):
+                    calls.append(_HeadCall(kind, [], []))
+                calls[-1].rows.append(first_row + row)
+                calls[-1].readers.append((head, index))
+        first_row += len(run.token_ids)
+    return [call for calls in groups.values() for call in calls]

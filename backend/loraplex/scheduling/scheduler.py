@@ -26,11 +26,11 @@ class Sequence:
     keys: PrefixKeys | None = None  # without them it has no part in the prefix cache
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after the next step's
     num_scored: int = 0  # the first tokens, whose logits are wanted too
-    num_computed: int = 0  # tokens whose KV is in `pages`, once the last plan has run
+    num_computed: int = 0  # tokens whose KV is in `pages`, once the last batch has run
     num_cached: int | None = None  # tokens that it found computed, when it was first admitted
     pages: list[int] = field(default_factory=list)
     adapter_pages: tuple[tuple[int, ...], ...] = ()
-    last_step: int = 0  # in which it had a piece
+    last_step: int = 0  # in which it was scheduled
 
     @property
     def num_pending(self) -> int:
@@ -49,8 +49,8 @@ class ScheduledTokens(NamedTuple):
 
 
 class ScheduledBatch(NamedTuple):
-    pieces: tuple[ScheduledTokens, ...]
-    evicted: tuple[str, ...]  # adapters to forget first. A piece may want one again, elsewhere
+    items: tuple[ScheduledTokens, ...]
+    evicted: tuple[str, ...]  # adapters to forget first. An item may want one again, in other pages
     early: tuple[Sequence, ...] = ()  # they start in the next step. Upload their adapters in this
 
 
@@ -68,6 +68,7 @@ class Scheduler:
         page_tokens: int,
         max_batch_tokens: int,
         admission: Admission,
+        shares: Shares,
         pace: Pace | None = None,
         uploads_ahead: bool = False,
     ) -> None:
@@ -77,12 +78,12 @@ class Scheduler:
         self.admission = admission
         self.pace = pace
         self.uploads_ahead = uploads_ahead  # so that no decode waits for another's adapter
-        self.shares = Shares()
+        self.shares = shares
         self.running: dict[Sequence, None] = {}  # oldest first
         self.waiting = FairQueue[Sequence]()  # for room
         self.held: dict[Sequence, int] = {}  # arrivals, with the steps that ran before each came
         self.num_steps = self.num_preemptions = 0
-        self.running_requests: frozenset[Hashable] = frozenset()  # as of the last plan
+        self.running_requests: frozenset[Hashable] = frozenset()  # as of the last batch
         # With more, the decodes would leave a newcomer's prompt none of the budget.
         self._most_running = max_batch_tokens - max_batch_tokens // 4
 
@@ -101,33 +102,33 @@ class Scheduler:
         self.waiting.forget(sequence)
 
     def schedule(self) -> ScheduledBatch:
-        """Counts the plan's tokens as computed: run it, or remove its sequences."""
+        """Counts the batch's tokens as computed, so either run it or remove its sequences."""
         preempted = self._grow_running()
         self._release_held()
         self.waiting.tick()
-        pieces, early = self._fill_step(may_admit=not preempted)
-        if not pieces and self.shares.forgive():  # no one else has a use for the step
-            pieces, early = self._fill_step(may_admit=not preempted)
-        self.num_steps += bool(pieces)
-        for piece in pieces:
-            piece.sequence.last_step = self.num_steps
-        return ScheduledBatch(tuple(pieces), self.pages.pop_evicted(), tuple(early))
+        items, early = self._fill_step(may_admit=not preempted)
+        if not items and self.shares.forgive():  # no one else has a use for the step
+            items, early = self._fill_step(may_admit=not preempted)
+        self.num_steps += bool(items)
+        for item in items:
+            item.sequence.last_step = self.num_steps
+        return ScheduledBatch(tuple(items), self.pages.pop_evicted(), tuple(early))
 
     def accept(self, sequence: Sequence, count: int) -> None:
         """That many tokens of its draft were right, and are now among its tokens."""
         self._advance(sequence, count)
 
-    def forward_cost(self, plan: ScheduledBatch) -> float:
-        """Of its rows, without what is done with their logits."""
+    def forward_cost(self, batch: ScheduledBatch) -> float:
+        """The cost of the batch's rows, without what is done with their logits."""
         row = self.shares.costs.row
         return sum(
             (end - start + len(draft)) * row(start, sum(map(len, adapter_pages)))
-            for _, start, end, _, adapter_pages, draft in plan.pieces
+            for _, start, end, _, adapter_pages, draft in batch.items
         )
 
-    def distrust(self, piece: ScheduledTokens, *, wholly: bool = False) -> tuple[int, ...]:
+    def distrust(self, item: ScheduledTokens, *, wholly: bool = False) -> tuple[int, ...]:
         """Takes the pages that it wrote, or all its sequence's, out of the prefix cache."""
-        pages = piece.pages[0 if wholly else piece.start // self.page_tokens :]
+        pages = item.pages[0 if wholly else item.start // self.page_tokens :]
         self.pages.withdraw(pages)
         return pages
 
@@ -147,13 +148,13 @@ class Scheduler:
         # Decodes go first, so that a long prompt never stalls a stream.
         due = sorted((s for s in costs if s in self.running), key=lambda s: s.last_step)
         decodes = [s for s in due if shares.decodes.take(s.tenant, 1, costs[s])]
-        pieces = [self._advance(sequence, 1) for sequence in decodes[: self.max_batch_tokens]]
-        budget, work = self.max_batch_tokens - len(pieces), math.inf
+        items = [self._advance(sequence, 1) for sequence in decodes[: self.max_batch_tokens]]
+        budget, work = self.max_batch_tokens - len(items), math.inf
         if decodes:
             budget = min(budget, self.admission.prefill_budget(self.max_batch_tokens))
         if self.pace and any(sequence.streamed for sequence in decodes):
             work = self.pace.allowance(sequence.num_computed for sequence in decodes)
-        cold: set[str] = set()  # adapters that get their pages in this plan
+        cold: set[str] = set()  # adapters that get their pages in this batch
         early = []
         while budget and work > 0:
             sequence = self._next_prompt(prompts, requests if may_admit else None, cold)
@@ -167,13 +168,13 @@ class Scheduler:
             if self.uploads_ahead and decodes and any(n.digest in cold for n in sequence.adapters):
                 early.append(sequence)
             else:
-                pieces.append(self._advance(sequence, count))
-        self._add_drafts(pieces)
+                items.append(self._advance(sequence, count))
+        self._add_drafts(items)
         self.running_requests = frozenset(requests)
-        return pieces, early
+        return items, early
 
     def _cost(self, sequence: Sequence, *, draws: bool) -> float:
-        """Of its next token's row. If it `draws`, the row's logits are used."""
+        """The cost of its next token's row. If it `draws`, the row's logits are used."""
         pages = sum(need.num_pages for need in sequence.adapters)
         cost = self.shares.costs.row(sequence.num_computed, pages)
         return cost + draws * self.shares.surcharge(sequence.tenant)
@@ -189,19 +190,19 @@ class Scheduler:
             ledger.charge(tenant, self.shares.surcharge(tenant))
         return count
 
-    def _add_drafts(self, pieces: list[ScheduledTokens]) -> None:
+    def _add_drafts(self, items: list[ScheduledTokens]) -> None:
         """Drafts get only the tokens and pages that no other sequence wants."""
-        spare = self.max_batch_tokens - sum(piece.end - piece.start for piece in pieces)
-        for index, piece in enumerate(pieces):
-            sequence = piece.sequence
+        spare = self.max_batch_tokens - sum(item.end - item.start for item in items)
+        for index, item in enumerate(items):
+            sequence = item.sequence
             if sequence.draft and not sequence.num_pending:
                 most, each = min(spare, len(sequence.draft)), self._cost(sequence, draws=True)
                 most = self.shares.decodes.take(sequence.tenant, most, each)
-                pieces[index] = self._with_draft(piece, most)
-                spare -= len(pieces[index].draft)
+                items[index] = self._with_draft(item, most)
+                spare -= len(items[index].draft)
 
     def _advance(self, sequence: Sequence, count: int) -> ScheduledTokens:
-        """A page is offered as soon as it is planned, even to later pieces of the same plan:
+        """A page is offered as soon as it is scheduled, even to later items of the same batch:
         each layer stores all of a step's KV before it reads any."""
         start, size = sequence.num_computed, self.page_tokens
         sequence.num_computed = end = start + count
@@ -213,14 +214,14 @@ class Scheduler:
                 self.pages.publish(sequence.pages[index], key)
         return ScheduledTokens(sequence, start, end, tuple(sequence.pages), sequence.adapter_pages)
 
-    def _with_draft(self, piece: ScheduledTokens, most: int) -> ScheduledTokens:
-        sequence = piece.sequence
+    def _with_draft(self, item: ScheduledTokens, most: int) -> ScheduledTokens:
+        sequence = item.sequence
         draft = sequence.draft[:most]
         short = self._pages_short(sequence, len(draft))
         if short and not self.waiting and self.pages.has_room(short):
             sequence.pages += self.pages.take(short)
-        room = len(sequence.pages) * self.page_tokens - piece.end
-        return piece._replace(pages=tuple(sequence.pages), draft=tuple(draft[:room]))
+        room = len(sequence.pages) * self.page_tokens - item.end
+        return item._replace(pages=tuple(sequence.pages), draft=tuple(draft[:room]))
 
     def _release_held(self) -> None:
         if not self.held:
@@ -257,7 +258,7 @@ class Scheduler:
         return max(younger, key=lambda sequence: places[sequence.tenant] / sequence.tenant.weight)
 
     def _make_way(self) -> None:
-        """Or a tenant that had filled the batch would keep the others out until it is done."""
+        """Preempts for a newcomer, if another tenant has more than its share of the batch."""
         head, served = self.waiting.head(self.shares.prompts.is_spent), self.waiting.served
         while (
             head and len(self.running) > 1 and self._fit(head, _requests_of(self.running)) is None
@@ -279,7 +280,8 @@ class Scheduler:
     def _next_prompt(
         self, begun: list[Sequence], running: set[Hashable] | None, cold: set[str]
     ) -> Sequence | None:
-        """The least served tenant's: one that has `begun`, or, given the `running`, a newcomer."""
+        """Returns a prompt of the least served tenant. It is one that has `begun` or, if the
+        `running` requests are given, a newcomer that this call admits."""
         served, is_spent = self.waiting.served, self.shares.prompts.is_spent
         begun[:] = (sequence for sequence in begun if not is_spent(sequence.tenant))
         oldest = min(begun, key=lambda sequence: served[sequence.tenant], default=None)

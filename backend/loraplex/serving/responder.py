@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from loraplex.inputs.request import Output, Request, Update
+from loraplex.engine import Output, Request, Update
 from loraplex.inputs.workers import FairWorkers
 from loraplex.runtime.errors import (
     CancelledError,

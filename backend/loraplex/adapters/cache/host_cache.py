@@ -29,11 +29,17 @@ class HostCache:
     lock: keep them short.
     """
 
-    def __init__(self, reader: AdapterReader, loaders: Executor, capacity: int) -> None:
+    def __init__(
+        self,
+        reader: AdapterReader,
+        loaders: Executor,
+        capacity: int,
+        on_drop: Callable[[str], None],
+    ) -> None:
         self.reader = reader
         self.capacity = capacity
-        self.pinned: Collection[Path] = ()
-        self.on_drop: Callable[[str], None] = lambda digest: None
+        self.pinned: frozenset[Path] = frozenset()
+        self._on_drop = on_drop
         self.num_bytes = self.num_loads = self.num_drops = 0
         self._loaders = loaders
         self._lock = threading.Lock()
@@ -60,18 +66,18 @@ class HostCache:
 
     def release(self, lease: Lease) -> None:
         with self._lock:
-            entries, lease.entries, lease.released, lease.on_ready = (
-                lease.entries,
-                {},
-                True,
-                None,
-            )
+            entries, lease.entries = lease.entries, {}
+            lease.released, lease.on_ready = True, None
             reopened = self._dequeue(lease)
             self._queue.holders.pop(lease, None)
             for entry in entries.values():
                 entry.users -= 1
                 self._settle(entry)
             self._grant(self._queue.waiting_for(reopened))
+
+    def pin(self, folders: Collection[Path]) -> None:
+        """Keeps those adapters from eviction. Call it while a lease holds them."""
+        self.pinned = self.pinned.union(folders)
 
     def latest(self, folder: Path) -> CacheEntry | None:
         return self._latest.get(folder)
@@ -196,7 +202,7 @@ class HostCache:
             self._grant()
 
     def _settle(self, entry: CacheEntry) -> None:
-        """Puts a entry that nothing uses where it belongs."""
+        """If nothing uses the entry, drops it or, if it is current, makes it evictable."""
         if entry.users or entry.adapter is None or entry.loading:
             return
         if self._latest.get(entry.folder) is not entry:
@@ -216,7 +222,7 @@ class HostCache:
         # A pinned folder with the same content shares its copy in the pool.
         pins = (self._latest.get(folder) for folder in self.pinned)
         if not any(pin and pin.adapter and pin.digest == adapter.digest for pin in pins):
-            self.on_drop(adapter.digest)
+            self._on_drop(adapter.digest)
 
     def _count_tokenizer(self, adapter: Adapter, change: int) -> None:
         """Adapters with equal files share one tokenizer, which counts once."""

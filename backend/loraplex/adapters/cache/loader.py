@@ -68,7 +68,7 @@ class AdapterLoader:
             self.fetch(name, lease, outcome.set_result)
             if isinstance(selection := outcome.result(), Exception):
                 raise InvalidArgumentError(f"cannot pin {shown(name)}: {selection}")
-            self.cache.pinned = {*self.cache.pinned, *lease.entries}
+            self.cache.pin(lease.entries)
             self.cache.release(lease)
             selections.append(selection)
         if self.cache.num_bytes > self.cache.capacity:
@@ -151,29 +151,29 @@ class AdapterLoader:
             return {"tier": "base"}
         if isinstance(source := self._resolver.source(name), str):
             return {"tier": "hub"}
-        stamp, entry = Stamp.of(source), self.cache.latest(source)
-        if entry is None or entry.loading:
-            entry = None
-        adapter = entry and entry.adapter
-        entry: dict[str, Any] = {"size": stamp.weights_bytes, "tier": "disk"}
+        stamp, cached = Stamp.of(source), self.cache.latest(source)
+        if cached is None or cached.loading:
+            cached = None
+        adapter = cached and cached.adapter
+        facts: dict[str, Any] = {"size": stamp.weights_bytes, "tier": "disk"}
         if adapter:
-            entry["tier"] = "pool" if adapter.digest in in_pool else "host"
+            facts["tier"] = "pool" if adapter.digest in in_pool else "host"
         if source in self.cache.pinned:
-            entry["pinned"] = True
-        fault = entry.fault if entry and entry.stamp == stamp else None
-        if entry and entry.digest and entry.stamp == stamp:
-            entry["digest"] = entry.digest
+            facts["pinned"] = True
+        fault = cached.fault if cached and cached.stamp == stamp else None
+        if cached and cached.digest and cached.stamp == stamp:
+            facts["digest"] = cached.digest
         if fault and adapter:
-            return entry | {"warnings": [f"an earlier entry is served, because {fault}"]}
+            return facts | {"warnings": [f"an earlier version is served, because {fault}"]}
         self.cache.reader.check_sizes(stamp)
         config, warnings = self.cache.reader.check_config((source / CONFIG_FILE).read_bytes())
-        entry["rank"] = max([config.rank, *config.rank_pattern.values()])
+        facts["rank"] = max([config.rank, *config.rank_pattern.values()])
         try:
             warnings += self.cache.reader.check_files(source, stamp)
         except InvalidArgumentError as error:
             fault = fault or str(error)
         if fault:
-            entry["error"] = fault
-        elif adapter and "digest" in entry:
+            facts["error"] = fault
+        elif adapter and "digest" in facts:
             warnings = adapter.warnings  # with those that only its weights show
-        return entry | ({"warnings": list(warnings)} if warnings else {})
+        return facts | ({"warnings": list(warnings)} if warnings else {})

@@ -8,8 +8,9 @@ import torch
 
 from loraplex.adapters.peft.config import AdapterConfig
 from loraplex.adapters.peft.options import MERGE
+from loraplex.layers.modules import AnyModule, bare_name
 from loraplex.loading.weight_files import UNGATHERED
-from loraplex.models.config import AnyModule, ModelConfig, bare_name
+from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
 
 # What torch.compile, checkpointing and FSDP put into a module's name.
@@ -41,9 +42,9 @@ class SavedTensors:
     """An adapter's tensors. Each is handed out once, so that those left over are known."""
 
     def __init__(
-        self, tensors: Mapping[str, torch.Tensor], config: AdapterConfig, model: ModelConfig
+        self, tensors: Mapping[str, torch.Tensor], config: AdapterConfig, model: ModelSpec
     ) -> None:
-        every: list[AnyModule] = [*model.modules, *model.vision_modules]
+        every: list[AnyModule] = [*model.all_modules, *model.vision_modules]
         modules = {bare_name(module.name): module for module in every}
         self._parts: dict[tuple[str, str], tuple[str, torch.Tensor]] = {}
         self._names: dict[str, str] = {}

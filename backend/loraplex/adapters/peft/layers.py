@@ -10,8 +10,9 @@ from loraplex.adapters.peft.keys import SavedTensors
 from loraplex.adapters.peft.options import MERGE
 from loraplex.kernels.tiling import LoraWeights
 from loraplex.layers.adaptation import Feature
+from loraplex.layers.modules import AnyModule, Module
 from loraplex.loading.checkpoint import Checkpoint
-from loraplex.models.config import AnyModule, ModelConfig, Module
+from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
 
 # Rows of a base matrix that are widened to fp32 at a time.
@@ -23,7 +24,7 @@ class LayerChanges:
         self,
         saved: SavedTensors,
         config: AdapterConfig,
-        model: ModelConfig,
+        model: ModelSpec,
         base: Callable[[], Checkpoint],
         storage_dtype: Callable[[torch.dtype], torch.dtype],
     ) -> None:
@@ -47,7 +48,7 @@ class LayerChanges:
         if config.is_mlx or tied_rank:
             is_target = saved.peek(module, "A") is not None or saved.peek(module, "B") is not None
         else:
-            defaults = self._model.names.default_targets
+            defaults = self._model.default_targets
             is_target = config.targets(name, defaults) or (
                 name != module.name and config.targets(module.name, defaults)
             )
@@ -59,7 +60,7 @@ class LayerChanges:
         b = saved.require(module, "B", out_features, rank)
         dtype = self._storage_dtype(a.dtype if a.dtype == b.dtype else torch.float32)
         bias = None
-        if config.lora_bias and module.role != "embedding":
+        if config.lora_bias and module.kind != "embedding":
             bias = saved.require(module, "B's bias", out_features).to(dtype)
         self.adapted.append(module)
         if a.dtype != dtype or b.dtype != dtype:
@@ -77,7 +78,7 @@ class LayerChanges:
                 gain = self.dora_gain(module, lora, self._base().weight(module))
         # y = W x + b before this, and must become gain * (W x + delta) + the adapter's b.
         bias = old = None
-        if self._model.has_bias(module):
+        if module.has_bias:
             bias = self._saved.take(module, "base bias", module.out_features)
             if bias is not None or gain is not None:
                 old = self._base().bias(module)
@@ -91,18 +92,18 @@ class LayerChanges:
 
     def add_norm(self, module: Module) -> None:
         """The gain and shift apply to the norm's result before the base's weight and bias."""
-        model, size = self._model, module.in_features
+        size = module.in_features
         weight = self.take_parameter(module, "weight", size)
-        bias = self.take_parameter(module, "bias", size) if model.has_bias(module) else None
+        bias = self.take_parameter(module, "bias", size) if module.has_bias else None
         if weight is None and bias is None:
             if self._config.saves(module.name):
                 self._saved.require(module, "own weight", size)
             return
         self.replaced.append("replaces norms")
-        self.features |= Feature.QK_NORMS if module.role == "qk_norm" else Feature.NORMS
+        self.features |= Feature.QK_NORMS if module.kind == "head_norm" else Feature.NORMS
         weight = self._base().weight(module) if weight is None else weight
         bias = self._base().bias(module) if bias is None else bias
-        gain = (weight.float() + model.norm_offset).repeat(module.out_features // size)
+        gain = (weight.float() + module.weight_offset).repeat(module.out_features // size)
         self.add_affine(module, gain, 0 * gain if bias is None else bias)
 
     def add_delta(self, module: Module, lora: LoraWeights) -> None:
@@ -122,7 +123,7 @@ class LayerChanges:
     def dora_gain(self, module: AnyModule, lora: LoraWeights, weight: torch.Tensor) -> torch.Tensor:
         """Each output's magnitude over the length of its row in W + scale * B A."""
         magnitude = self._saved.require(module, "magnitude", len(weight))
-        if self._config.is_mlx and module.role == "embedding":
+        if self._config.is_mlx and module.kind == "embedding":
             raise InvalidArgumentError("mlx-lm's DoRA on the embedding is not implemented")
         a, blocks = (
             lora.a.float(),
@@ -145,7 +146,7 @@ class LayerChanges:
             )
         if (copy := self._saved.peek(module, "base weight")) is not None:
             base = self._base().weight(module)
-            if equal_values(copy, base.T if self._model.names.transposed else base):
+            if equal_values(copy, base.T if module.transposed else base):
                 self._saved.take(module, "base weight", *copy.shape)
 
 

@@ -32,7 +32,7 @@ from loraplex.layers.sharding import Shard
 from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.download import refuse_text_placeholders
 from loraplex.loading.weight_files import other_weights
-from loraplex.models.config import ModelConfig
+from loraplex.models.spec import ModelSpec
 from loraplex.multimodal.tower import TowerEdit
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.parsing import PLACEHOLDER_BYTES, parse_object, refuse_placeholder
@@ -74,6 +74,7 @@ class AdapterReader:
     """Safe to call from any thread. The base's weights are read only for DoRA and the like."""
 
     model_name: str
+    model: ModelSpec
     shards: Sequence[Shard]  # one for each rank
     base: Callable[[], Checkpoint]
     kernels: Kernels
@@ -81,14 +82,10 @@ class AdapterReader:
     adopt: Callable[[Sequence[Adaptation]], Adaptation] = itemgetter(0)  # see ModelRunner.adopt
     max_bytes: float = math.inf  # of the weights file
 
-    @property
-    def model(self) -> ModelConfig:
-        return self.shards[0].model
-
     @cached_property
     def _module_names(self) -> set[str]:
         """Their last parts."""
-        every = (self.model.modules, self.model.vision_modules)
+        every = (self.model.all_modules, self.model.vision_modules)
         return {module.name.rpartition(".")[2] for modules in every for module in modules}
 
     def check_size(self, name: str, size: int) -> None:
@@ -134,14 +131,15 @@ class AdapterReader:
             config = parse_config(raw)
         except InvalidArgumentError as error:
             raise UnsupportedError(str(error)) from None
-        names, targets = self.model.names, config.target_modules
+        targets = config.target_modules
         # A pattern or a full name may be for a wrapped model, which only the weights show.
         ends = {name.rpartition(".")[2] for name in targets} if isinstance(targets, list) else ()
         if ends and self._module_names.isdisjoint(ends):
             known = ", ".join(sorted({m.name.rpartition(".")[2] for m in self.model.projections}))
+            embedding = self.model.embedding.name.rpartition(".")[2]
             raise UnsupportedError(
                 f"its target_modules {shown(targets)} match no module of this "
-                f"{self.model.family} model ({known}, {names.embedding}, lm_head). "
+                f"{self.model.family} model ({known}, {embedding}, lm_head). "
                 f"Serve it on its own base model, {shown(config.base_model)}"
             )
         warnings = config.warnings
@@ -173,14 +171,17 @@ class AdapterReader:
         warnings: tuple[str, ...],
     ) -> Adapter:
         layers = LayerChanges(saved, config, self.model, self.base, self.kernels.storage_dtype)
-        for module in self.model.modules[:-2]:
+        for module in self.model.modules:
             (layers.add_norm if module.is_norm else layers.add_projection)(module)
         vocabulary = VocabularyChanges(saved, config, self.model, self.base, layers)
         tower = read_tower_edit(saved, config, self.model.vision, self.base, layers)
         saved.require_all_taken()
         if not layers.adapted and not layers.replaced:
             raise InvalidArgumentError("it would change nothing in this model. Save it again")
-        shards = [cut_adaptation(shard, layers, vocabulary, self.kernels) for shard in self.shards]
+        shards = [
+            cut_adaptation(self.model, shard, layers, vocabulary, self.kernels)
+            for shard in self.shards
+        ]
 
         text = self.text.read(texts)
         size = sum(s.num_bytes + s.tiled.table.nbytes + s.tiled.tile_entries.nbytes for s in shards)

@@ -8,21 +8,26 @@ from loraplex.adapters.peft.vocabulary import VocabularyChanges
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.tiling import NotFiniteError, tile_adapter
 from loraplex.layers.adaptation import Adaptation, EmbeddingDelta, TableEdit
+from loraplex.layers.modules import Module
 from loraplex.layers.sharding import Shard
-from loraplex.models.config import Module
+from loraplex.models.spec import ModelSpec
 
 
 def cut_adaptation(
-    shard: Shard, layers: LayerChanges, vocabulary: VocabularyChanges, kernels: Kernels
+    model: ModelSpec,
+    shard: Shard,
+    layers: LayerChanges,
+    vocabulary: VocabularyChanges,
+    kernels: Kernels,
 ) -> Adaptation:
     """The result shares no memory with the adapter's file."""
-    model, columns = shard.model, shard.hidden
-    deltas = {target: shard.cut_lora(target, lora) for target, lora in layers.deltas.items()}
-    affines = {target: shard.cut_affine(target, both) for target, both in layers.affines.items()}
+    modules, columns = model.targets, shard.span(model.hidden_size)
+    deltas = {t: shard.cut_lora(modules[t], lora) for t, lora in layers.deltas.items()}
+    affines = {t: shard.cut_affine(modules[t], both) for t, both in layers.affines.items()}
     try:
-        tiled = tile_adapter(deltas, model.num_targets, shard.page(kernels.dtype), affines)
+        tiled = tile_adapter(deltas, len(modules), model.page_shape(shard, kernels.dtype), affines)
     except NotFiniteError as error:
-        raise not_finite([m for m in model.modules if m.target <= error.target][-1]) from None
+        raise not_finite(modules[error.target]) from None
 
     packed: dict[int, torch.Tensor] = {}  # so that a tied pair is stored once
 

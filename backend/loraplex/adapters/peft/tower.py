@@ -8,8 +8,9 @@ import torch
 from loraplex.adapters.peft.config import AdapterConfig
 from loraplex.adapters.peft.keys import SavedTensors, finite
 from loraplex.adapters.peft.layers import LayerChanges
+from loraplex.layers.modules import VisionModule
 from loraplex.loading.checkpoint import Checkpoint
-from loraplex.models.config import Vision, VisionModule
+from loraplex.models.vision import Vision
 from loraplex.multimodal.tower import TowerEdit
 from loraplex.runtime.errors import InvalidArgumentError
 

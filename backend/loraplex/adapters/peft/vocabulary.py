@@ -10,9 +10,10 @@ from loraplex.adapters.peft.keys import SavedTensors
 from loraplex.adapters.peft.layers import LayerChanges, equal_values
 from loraplex.kernels.tiling import LoraWeights
 from loraplex.layers.adaptation import EmbeddingDelta, Feature, TableEdit
+from loraplex.layers.lm_head import norming_gain
+from loraplex.layers.modules import Module
 from loraplex.loading.checkpoint import Checkpoint
-from loraplex.loading.weights import norming_gain
-from loraplex.models.config import ModelConfig, Module
+from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
 
 Rows = tuple[torch.Tensor, torch.Tensor]  # sorted token ids, and their rows
@@ -28,7 +29,7 @@ class VocabularyChanges:
         self,
         saved: SavedTensors,
         config: AdapterConfig,
-        model: ModelConfig,
+        model: ModelSpec,
         base: Callable[[], Checkpoint],
         layers: LayerChanges,
     ) -> None:
@@ -118,7 +119,7 @@ class VocabularyChanges:
         return torch.cat([table, table.new_zeros(missing, table.shape[1])]) if missing else table
 
     def _refuse_if_normed(self, module: Module) -> None:
-        if module.role == "head" and self._model.normed_head:
+        if module.kind == "lm_head" and self._model.normed_head:
             raise InvalidArgumentError(
                 "it adapts lm_head, which in this model is a NormHead that PEFT cannot adapt. "
                 "Train it with lm_head in modules_to_save instead"

@@ -155,7 +155,7 @@ def _find_part(op: Deltas | Rescale, part: int) -> tuple[int, int]:
 @inlined
 def count_jobs(threads: int, step: Step, op: Deltas) -> tuple[int, int]:
     """The number of jobs, and of slices in each."""
-    # A segment's slices lie end to end in memory, so one job takes them all if there is enough work.
+    # A segment's slices lie end to end in memory, so with enough work one job takes them all.
     parts = _count_parts(op) if step.num_segments >= 4 * threads else 1
     return step.num_segments * _count_parts(op) // parts, parts
 

@@ -177,7 +177,7 @@ def dot_microkernel(max_rows: int, w_rows: int) -> Any:
 def _for_each_case(
     emit: Callable[..., None], max_rows: int, dtypes: tuple[torch.dtype, ...]
 ) -> Callable[..., None]:
-    """Emits one copy of a microkernel for each dtype and number of rows, and the jump between them."""
+    """Emits a copy of a microkernel for each dtype and number of rows, and a jump to each."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         values = [

@@ -1,9 +1,9 @@
-"""One module for each `model_type`, with:
+"""The native families. Each `model_type` has a module, with:
 
 CLASSES      the architectures that it serves
 IMPLEMENTED  options that would change the arithmetic, and the values that the decoder has
 parse        only where transformers has no config class: makes one from config.json
-describe     which turns transformers' config into ours
+describe     turns transformers' config into an Architecture
 
 A vision-language family has one of those as its language model, and instead of the last three:
 
@@ -24,7 +24,8 @@ from loraplex.runtime.parsing import read_object
 from loraplex.runtime.settings import Settings
 
 if TYPE_CHECKING:
-    from loraplex.models.config import ModelConfig
+    from loraplex.models.native.architecture import Architecture
+    from loraplex.models.spec import ModelSpec
 
 # By name, so that `serve` can refuse a model before it downloads weights or imports torch.
 _FAMILIES = {
@@ -63,7 +64,12 @@ def family_of(raw: Mapping[str, Any]) -> Any:
     return importlib.import_module(f"{__name__}.{(_FAMILIES | VISION_FAMILIES)[raw['model_type']]}")
 
 
-def read_config(folder: Path, settings: Settings | None = None) -> "ModelConfig":
+def read_spec(folder: Path, settings: Settings | None = None) -> "ModelSpec":
+    """Reads config.json. Raises for a model that no family implements exactly."""
+    return read_architecture(folder, settings).spec()
+
+
+def read_architecture(folder: Path, settings: Settings | None = None) -> "Architecture":
     from transformers import AutoConfig
 
     raw = read_object(folder / "config.json")
@@ -87,8 +93,8 @@ def read_config(folder: Path, settings: Settings | None = None) -> "ModelConfig"
     return family.describe(config)
 
 
-def _describe_with_vision(config: Any, raw: Mapping[str, Any], whole: Any) -> "ModelConfig":
-    from loraplex.multimodal.tower import describe_vision
+def _describe_with_vision(config: Any, raw: Mapping[str, Any], whole: Any) -> "Architecture":
+    from loraplex.models.vision import describe_vision
 
     kinds = {"vision tower": config.vision_config, "language model": config.text_config}
     for (part, own), known in zip(kinds.items(), (whole.TOWERS, _LANGUAGE_MODELS), strict=True):
@@ -102,7 +108,7 @@ def _describe_with_vision(config: Any, raw: Mapping[str, Any], whole: Any) -> "M
     return replace(
         text,
         family=config.model_type,
-        names=replace(text.names, prefix=f"model.{whole.TEXT_MODULE}."),
+        prefix=f"model.{whole.TEXT_MODULE}.",
         tied_head=config.tie_word_embeddings,
         vision=describe_vision(config, whole.TEXT_MODULE),
     )

@@ -9,8 +9,9 @@ from typing import Any
 
 from transformers import LlamaConfig
 
-from loraplex.models.config import ModelConfig, Rope
+from loraplex.layers.rope import Rope
 from loraplex.models.native import llama
+from loraplex.models.native.architecture import Architecture
 from loraplex.runtime.errors import InvalidArgumentError
 
 CLASSES = ("BaichuanForCausalLM", "BaiChuanForCausalLM")
@@ -48,17 +49,16 @@ def parse(raw: Mapping[str, Any]) -> Any:
     return config
 
 
-def describe(config: Any) -> ModelConfig:
-    model = llama.plain(config, qkv=("self_attn.W_pack",))
+def describe(config: Any) -> Architecture:
+    attention = llama.attention(config, qkv=("self_attn.W_pack",))
     if config.positions == "alibi":
-        no_rope = Rope((0.0,) * (model.head_dim // 2))
-        layers = tuple(layer._replace(rope=no_rope) for layer in model.layers)
-        model = replace(model, layers=layers, alibi=alibi_slopes(model.num_heads))
+        slopes = alibi_slopes(attention.num_heads)
+        attention = replace(attention, rope=Rope.none(attention.head_dim), alibi=slopes)
     return replace(
-        model,
+        llama.stack(config, [attention] * config.num_hidden_layers, llama.mlp(config)),
         family="baichuan",
-        names=replace(model.names, default_targets=("W_pack",)),
-        normed_head=int(config.version or _infer_version(model.vocab_size)) == 2,
+        default_targets=("W_pack",),
+        normed_head=int(config.version or _infer_version(config.vocab_size)) == 2,
     )
 
 

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from loraplex.models.config import ModelConfig
 from loraplex.models.native import gemma2, llama
-from loraplex.models.rope import read_rope
+from loraplex.models.native.architecture import Architecture
+from loraplex.models.native.rope_config import read_rope
 
 CLASSES = ("Gemma3ForCausalLM",)
 IMPLEMENTED = gemma2.IMPLEMENTED | {"attn_logit_softcapping": ()}
 
 
-def describe(config: Any) -> ModelConfig:
-    model = gemma2.describe(config, **llama.QK_NORM)
-    ropes = {kind: read_rope(config, model.head_dim, kind) for kind in set(config.layer_types)}
-    layers = zip(model.layers, config.layer_types, strict=True)
-    return replace(model, layers=tuple(layer._replace(rope=ropes[kind]) for layer, kind in layers))
+def describe(config: Any) -> Architecture:
+    blocks, kinds = gemma2.attentions(config, qk_norms=llama.QK_NORMS), config.layer_types
+    ropes = {kind: read_rope(config, blocks[0].head_dim, kind) for kind in set(kinds)}
+    pairs = zip(blocks, kinds, strict=True)
+    return gemma2.stack(config, [replace(block, rope=ropes[kind]) for block, kind in pairs])

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from loraplex.kernels.layout import Attention
-from loraplex.models.config import LayerForm, ModelConfig, Names
-from loraplex.models.rope import context_length, read_rope
+from loraplex.models.native.architecture import Architecture
+from loraplex.models.native.blocks import Attention, Mlp
+from loraplex.models.native.rope_config import context_length, read_rope
 from loraplex.runtime.errors import InvalidArgumentError
 
 CLASSES = ("LlamaForCausalLM", "LLaMAForCausalLM")
@@ -16,59 +16,65 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "final_logit_softcapping": (),
     "hidden_act": ("silu", "swish"),
 }
-NAMES = Names(
-    prefix="model.",
-    layer="layers",
-    in_layer={
-        "attention_norm": ("input_layernorm",),
-        "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        "out": ("self_attn.o_proj",),
-        "mlp_norm": ("post_attention_layernorm",),
-        "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-        "down": ("mlp.down_proj",),
-    },
-    embedding="embed_tokens",
-    final_norm="norm",
-    default_targets=("q_proj", "v_proj"),
-)
-QK_NORM = {"qk_norm": ("self_attn.q_norm", "self_attn.k_norm")}
+QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 
 
-def describe(config: Any) -> ModelConfig:
-    biased = {"gate_up", "down"} if config.mlp_bias else set()
-    return replace(plain(config), biased=attention_biases(config) | biased)
+def describe(config: Any) -> Architecture:
+    attentions = [attention(config, **attention_biases(config))] * config.num_hidden_layers
+    return stack(config, attentions, mlp(config, bias=config.mlp_bias))
 
 
-def plain(config: Any, windows: Sequence[int | None] | None = None, **roles: Any) -> ModelConfig:
-    """A Llama of that size with no biases. `roles` adds or renames modules of a layer."""
+def attention(config: Any, **changes: Any) -> Attention:
+    """Llama's block at the config's size, with no biases, and with any fields changed."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    rope = read_rope(config, head_dim)
-    windows = windows or [None] * config.num_hidden_layers
-    return ModelConfig(
-        family=config.model_type,
-        names=replace(NAMES, in_layer={**NAMES.in_layer, **roles}),
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
+    block = Attention(
+        norm="input_layernorm",
+        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        out="self_attn.o_proj",
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        layers=tuple(LayerForm(Attention(head_dim**-0.5, window), rope) for window in windows),
+        rope=read_rope(config, head_dim),
+        scale=head_dim**-0.5,
+    )
+    return replace(block, **changes)
+
+
+def mlp(config: Any, **changes: Any) -> Mlp:
+    """Llama's block at the config's size, with no biases, and with any fields changed."""
+    block = Mlp(
+        norm="post_attention_layernorm",
+        up=("mlp.gate_proj", "mlp.up_proj"),
+        down="mlp.down_proj",
+        size=config.intermediate_size,
+    )
+    return replace(block, **changes)
+
+
+def stack(config: Any, attentions: Sequence[Attention], mlp: Mlp, **fields: Any) -> Architecture:
+    """A layer for each attention block, each followed by the MLP."""
+    return Architecture(
+        family=config.model_type,
+        layers=tuple((block, mlp) for block in attentions),
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
         context_length=context_length(config),
         norm_eps=float(config.rms_norm_eps),
         tied_head=config.tie_word_embeddings,
+        **fields,
     )
 
 
-def attention_biases(config: Any) -> frozenset[str]:
-    return frozenset({"qkv", "out"} if config.attention_bias else ())
+def attention_biases(config: Any) -> dict[str, bool]:
+    return dict.fromkeys(("qkv_bias", "out_bias"), bool(config.attention_bias))
 
 
-def sliding_windows(config: Any) -> list[int | None]:
-    """By each layer's type or, where the config lists none, the same for all."""
+def with_windows(config: Any, block: Attention) -> list[Attention]:
+    """The block for each layer, with the sliding window of that layer's type. If the config lists
+    no types, every layer gets the window."""
     windows = {"full_attention": None, "sliding_attention": config.sliding_window}
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     for kind in kinds:
         if kind not in windows:
             raise InvalidArgumentError(f"the model's layer_types has {kind!r}: not implemented")
-    return [windows[kind] for kind in kinds]
+    return [replace(block, window=windows[kind]) for kind in kinds]

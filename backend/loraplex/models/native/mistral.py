@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from loraplex.models.config import ModelConfig
 from loraplex.models.native import llama
+from loraplex.models.native.architecture import Architecture
 
 CLASSES = ("MistralForCausalLM",)
 IMPLEMENTED = llama.IMPLEMENTED
 
 
-def describe(config: Any) -> ModelConfig:
-    return llama.plain(config, llama.sliding_windows(config))
+def describe(config: Any) -> Architecture:
+    attentions = llama.with_windows(config, llama.attention(config))
+    return llama.stack(config, attentions, llama.mlp(config))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from loraplex.models.config import Rope
+from loraplex.layers.rope import Rope
 from loraplex.runtime.errors import InvalidArgumentError
 
 # "dynamic" changes with a sequence's length, which outdates the keys in the cache.

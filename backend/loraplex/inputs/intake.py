@@ -1,0 +1,207 @@
+"""The stages that a request passes before it is scheduled. They run off the engine's thread."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from loraplex.adapters.cache.leases import Lease
+from loraplex.adapters.cache.loader import AdapterLoader
+from loraplex.adapters.cache.resolver import first_name
+from loraplex.adapters.selection import Selection
+from loraplex.inputs.checks import Capacity, check_vocabulary, fit_max_tokens
+from loraplex.inputs.pictures import Pictures
+from loraplex.inputs.prepared import PreparedRequest
+from loraplex.inputs.prompts import Prompt, read_prompt
+from loraplex.inputs.request import Request, is_long
+from loraplex.inputs.stages import called_back, run_stages
+from loraplex.inputs.workers import FairWorkers
+from loraplex.kernels.interface import Kernels
+from loraplex.multimodal.encoder import Encoder
+from loraplex.runtime.settings import Settings
+from loraplex.sampling.params import SamplingParams
+from loraplex.text.tokenizer import TextRules
+
+if TYPE_CHECKING:
+    from loraplex.inputs.grammar import Grammars
+
+
+@dataclass(eq=False)
+class Intake:
+    """Turns a `Request` into a `PreparedRequest`. Safe to call from any thread."""
+
+    settings: Settings
+    capacity: Capacity
+    vocab_size: int  # the base model's
+    text: TextRules  # the base model's
+    adapters: AdapterLoader
+    encoder: Encoder | None
+    kernels: Kernels
+    threads: int  # the engine's
+
+    def __post_init__(self) -> None:
+        # Each kind of slow work has its own threads, so a short text never waits behind it.
+        # Slow work also takes a core from the engine, so one tenant gets few of those threads.
+        few, many = max(1, self.threads // 4), min(8, max(2, self.threads // 2))
+        self._short_workers = FairWorkers("intake", 6 + 2 * few, 1 + few)
+        self._long_workers = FairWorkers("long-intake", 1 + few, few)
+        self._picture_workers = FairWorkers("pictures", many, many)
+        self._grammar_workers = FairWorkers("grammar", 2 + few, few)
+
+    def start(
+        self,
+        request: Request,
+        sampling: Mapping[str, Any],
+        name: str,
+        lease: Lease,
+        report: Callable[[PreparedRequest | Exception], None],
+    ) -> None:
+        """Starts `_prepare` and returns. `report` gets its result, unless the lease is released
+        first. `sampling` and `name` are from `read_sampling`."""
+        stages = self._prepare(request, sampling, name, lease)
+        run_stages(stages, report, lambda: not lease.released)
+
+    async def _prepare(
+        self, request: Request, sampling: Mapping[str, Any], name: str, lease: Lease
+    ) -> PreparedRequest:
+        """Every stage, in order. Each `await` moves the request to another thread."""
+        tenant, limit = first_name(name), self.capacity.context_length
+        text_workers = self._long_workers if is_long(request) else self._short_workers
+
+        # 1. Bring the adapter into the host cache. It may have its own tokenizer.
+        selection = None
+        if name:
+            await self._short_workers.enter(tenant)
+            selection = await self._load_adapter(request, name, lease)
+
+        # 2. Render the chat template, and tokenise.
+        await text_workers.enter(tenant)
+        prompt, pictures = self._read(request, selection, limit, sampling.get("cache_salt", ""))
+        token_ids = prompt.token_ids
+
+        # 3. Decode the pictures, which says how many tokens each one takes.
+        if pictures:
+            if not pictures.are_cached:
+                await self._picture_workers.enter(tenant)
+            token_ids = self._expand_pictures(pictures, limit)
+
+        # 4. Check the whole request, before the costly stages.
+        prepared = self._check(request, sampling, name, selection, token_ids)
+
+        # 5. Run the pictures through the vision tower.
+        if pictures:
+            given, marks = pictures.encode(token_ids, lease, lambda: not lease.released)
+            prepared = replace(prepared, given=given, picture_marks=marks)
+
+        # 6. Compile the grammar of structured output.
+        if prepared.params.is_guided:
+            await self._grammar_workers.enter(tenant)
+            prepared = self._compile_grammar(prepared)
+        return prepared
+
+    def release(self, lease: Lease) -> None:
+        """Call it when the request ends. That also stops whatever is still being done for it."""
+        self.adapters.cache.release(lease)
+        if self.encoder:
+            self.encoder.release(lease)
+
+    def tokenize(self, request: Request) -> list[int]:
+        """Stages 1 to 3, on the calling thread."""
+        limit = max(100_000, 4 * self.capacity.context_length)
+        prompt, pictures = self._read(request, self._wait_for_adapter(request), limit)
+        return self._expand_pictures(pictures, limit) if pictures else prompt.token_ids
+
+    def detokenize(self, request: Request) -> str:
+        selection, token_ids = self._wait_for_adapter(request), list(request.input_ids or ())
+        check_vocabulary("the list", token_ids, self._vocab_size(selection))
+        return self._text(selection).tokenizer.decode(token_ids, special=True)
+
+    def close(self) -> None:
+        self.adapters.close()
+        if self.encoder:
+            self.encoder.close()
+        self._short_workers.close()
+        self._long_workers.close()
+        self._picture_workers.close()
+        self._grammar_workers.close()
+
+    async def _load_adapter(self, request: Request, name: str, lease: Lease) -> Selection:
+        """It may return under the host cache's lock, so move to a worker straight afterwards."""
+        fetch = partial(self.adapters.fetch, name, lease, patterns=request.adapter_patterns)
+        outcome: Selection | Exception = await called_back(fetch)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _wait_for_adapter(self, request: Request) -> Selection | None:
+        patterns = request.adapter_patterns
+        if not (name := self.adapters.canonical(request.adapter, patterns)):
+            return None
+        lease, outcome = Lease(), Future[Selection | Exception]()
+        try:
+            self.adapters.fetch(name, lease, outcome.set_result, patterns)
+            if isinstance(selection := outcome.result(self.settings.timeout), Exception):
+                raise selection
+            return selection
+        finally:
+            self.release(lease)
+
+    def _read(
+        self, request: Request, selection: Selection | None, limit: int, salt: str = ""
+    ) -> tuple[Prompt, Pictures | None]:
+        text = self._text(selection)
+        with self.kernels.spare_cores(int(is_long(request))):
+            prompt = read_prompt(text, request, self.settings, limit)
+        if not (prompt.pictures and self.encoder and text.tokenizer.processor):
+            return prompt, None
+        return prompt, Pictures(prompt, text.tokenizer.processor, selection, self.encoder, salt)
+
+    def _expand_pictures(self, pictures: Pictures, limit: int) -> list[int]:
+        with self.kernels.spare_cores(1):
+            return pictures.process(limit)
+
+    def _check(
+        self,
+        request: Request,
+        sampling: Mapping[str, Any],
+        name: str,
+        selection: Selection | None,
+        prompt: list[int],
+    ) -> PreparedRequest:
+        text, vocab_size = self._text(selection), self._vocab_size(selection)
+        params = SamplingParams(**{**text.sampling_defaults, **sampling})
+        check_vocabulary("the prompt", prompt, vocab_size, name)
+        check_vocabulary("logit_bias", params.logit_bias, vocab_size, name)
+        check_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size, name)
+        adapter_pages = selection.num_pages if selection else 0
+        max_tokens = fit_max_tokens(params, len(prompt), self.capacity, name, adapter_pages)
+        return PreparedRequest(
+            request,
+            replace(params, max_tokens=max_tokens),
+            prompt,
+            text.tokenizer,
+            text.eos_ids(vocab_size),
+            selection,
+            selection.active_from(prompt) if selection else 0,
+        )
+
+    def _compile_grammar(self, prepared: PreparedRequest) -> PreparedRequest:
+        vocab_size = self._vocab_size(prepared.selection)
+        with self.kernels.spare_cores(1):
+            guide = self._grammars.compile(
+                prepared.params, prepared.tokenizer, vocab_size, prepared.eos_ids
+            )
+        return replace(prepared, guide=guide)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from loraplex.inputs.grammar import Grammars  # `make gpu-check` runs without llguidance
+
+        return Grammars()
+
+    def _text(self, selection: Selection | None) -> TextRules:
+        return selection.text if selection else self.text
+
+    def _vocab_size(self, selection: Selection | None) -> int:
+        return selection.vocab_size if selection else self.vocab_size

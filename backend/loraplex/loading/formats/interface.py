@@ -1,0 +1,44 @@
+"""What a weight format must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from loraplex.kernels.interface import Kernels
+from loraplex.kernels.layout import Linear
+from loraplex.layers.modules import Module
+from loraplex.loading.checkpoint import Checkpoint
+
+Matrix = TypeVar("Matrix")
+
+
+class WeightFormat(ABC, Generic[Matrix]):
+    """`Matrix` is the format's own type for an [out, in] matrix that is not yet packed."""
+
+    def read(self, checkpoint: Checkpoint, module: Module, device: torch.device) -> Matrix:
+        """Reads the whole module. Override it if the checkpoint stores the format's own tensors."""
+        return self.from_dense(checkpoint.weight(module), device)
+
+    @abstractmethod
+    def from_dense(self, weight: torch.Tensor, device: torch.device) -> Matrix:
+        """Converts a floating-point matrix, on `device` if that takes any arithmetic."""
+
+    @abstractmethod
+    def cut(self, matrix: Matrix, rows: slice, columns: slice) -> Matrix:
+        """Returns one rank's part of one slice."""
+
+    @abstractmethod
+    def pack(self, slices: Sequence[Matrix], kernels: Kernels) -> Linear:
+        """Joins the slices along their outputs, in a copy that `kernels.project` multiplies by.
+
+        The caller fills in the bias and the first target.
+        """
+
+    @abstractmethod
+    def dequantize(self, matrix: Matrix) -> torch.Tensor:
+        """Returns the fp32 values that the matrix stands for, which kernels are checked against."""
+
+
+AnyFormat = WeightFormat[Any]

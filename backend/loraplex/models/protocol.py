@@ -1,0 +1,75 @@
+"""What the runner needs of a model, and what a model gets to load its weights with."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Protocol, runtime_checkable
+
+import torch
+
+from loraplex.kernels.batching import Batch
+from loraplex.kernels.interface import Kernels
+from loraplex.kernels.layout import Linear, Norm, Pool
+from loraplex.layers.adaptation import DeviceAdapter, Feature
+from loraplex.layers.context import ForwardContext
+from loraplex.layers.embedding import Embedding
+from loraplex.layers.lm_head import LmHead
+from loraplex.layers.modules import Module
+from loraplex.layers.sharding import Group, Shard
+
+
+class Model(Protocol):
+    """One rank's part of a model. All the ranks of a group make the same calls together."""
+
+    embedding: Embedding
+    lm_head: LmHead
+
+    def forward(self, x: torch.Tensor, batch: Batch[DeviceAdapter], pool: Pool) -> torch.Tensor:
+        """Takes the embeddings, which it may overwrite. Returns the normed [tokens, hidden].
+
+        Writes the step's keys and values into the pool, and never waits for the device.
+        """
+
+
+@runtime_checkable
+class Replayable(Protocol):
+    """A model whose forward pass the CPU back end can record once and then replay in one call.
+
+    A recording holds kernel calls and nothing else. So `run_layers` may use a tensor only by
+    passing it to `context`. Any other use, even `len(x)`, raises while it is being recorded.
+    """
+
+    def can_replay(self, features: Feature) -> bool:
+        """Whether `run_layers` keeps to that rule in a step with those features."""
+
+    def token_inputs(self, batch: Batch[DeviceAdapter]) -> Mapping[Hashable, torch.Tensor]:
+        """Tables of [tokens, width] in fp32 that the layers read, such as RoPE's angles.
+
+        They are computed afresh for each step, with any torch operations.
+        """
+
+    def run_layers(self, context: ForwardContext, x: torch.Tensor) -> torch.Tensor:
+        """The rest of `Model.forward`."""
+
+
+class WeightLoader(Protocol):
+    """Reads this rank's part of each module from the checkpoint, laid out for its kernels."""
+
+    kernels: Kernels
+    shard: Shard
+    group: Group
+
+    def linear(self, modules: Sequence[Module]) -> Linear:
+        """Joins modules that have the same input, such as q, k and v, into one matrix."""
+
+    def norm(self, modules: Sequence[Module], eps: float) -> Norm:
+        """With several modules, the result's weight has a row for each."""
+
+    def table(self, name: str, num_rows: int) -> torch.Tensor:
+        """A [num_rows, hidden] parameter that no adapter changes, packed for `Kernels.embed`."""
+
+    def embedding_and_head(self) -> tuple[Embedding, LmHead]:
+        """They share one matrix if they are tied."""
+
+
+class ModelBuilder(Protocol):
+    def build(self, loader: WeightLoader) -> Model:
+        """Loads every module that the model's spec declares."""

@@ -1,0 +1,137 @@
+"""All that the rest of Loraplex knows of a model, whatever its architecture. Holds no weights."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from loraplex.kernels.layout import MAX_GROUP_SIZE, MAX_HEAD_DIM, PageShape
+from loraplex.layers.modules import Module, Split, VisionModule
+from loraplex.layers.sharding import Shard
+from loraplex.models.protocol import ModelBuilder
+from loraplex.models.vision import Vision
+from loraplex.runtime.errors import InvalidArgumentError
+
+
+class PagedKV(NamedTuple):
+    """The cache of a layer that keeps keys and values in the pool's pages."""
+
+    num_heads: int  # of the queries that read it
+    num_kv_heads: int
+    head_dim: int
+    window: int | None = None  # a token reads this many positions, its own included
+    alibi: bool = False
+
+    def on(self, shard: Shard) -> "PagedKV":
+        """One rank's part."""
+        heads, kv_heads = shard.count(self.num_heads), shard.count(self.num_kv_heads)
+        return self._replace(num_heads=heads, num_kv_heads=kv_heads)
+
+    def check(self) -> None:
+        """Raises unless the attention kernels have room for it."""
+        if self.head_dim > MAX_HEAD_DIM or self.head_dim % 2:
+            raise InvalidArgumentError(
+                f"the model's head_dim is {self.head_dim}: it must be even, up to {MAX_HEAD_DIM}"
+            )
+        group_size, rest = divmod(self.num_heads, self.num_kv_heads)
+        if rest or group_size > MAX_GROUP_SIZE:
+            raise InvalidArgumentError(
+                f"the model's num_attention_heads ({self.num_heads}) must be 1 to "
+                f"{MAX_GROUP_SIZE} times its num_key_value_heads ({self.num_kv_heads})"
+            )
+
+
+CacheSpec = PagedKV | None  # None for a layer that keeps nothing between steps
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """It is sent to the other ranks, so it must pickle."""
+
+    family: str
+    builder: ModelBuilder
+    # Those between the embedding and the LM head, with their targets numbered from 0.
+    modules: tuple[Module, ...]
+    caches: tuple[CacheSpec, ...]  # of each block of each layer, in order
+    embedding_name: str
+    vocab_size: int
+    hidden_size: int
+    context_length: int
+    default_targets: tuple[str, ...]  # PEFT's, for a config with no target_modules
+    tied_head: bool
+    normed_head: bool = False  # each row of the LM head counts as if it had length 1
+    logit_cap: float | None = None
+    vision: Vision | None = None
+
+    def __post_init__(self) -> None:
+        for cache in self._paged:
+            cache.check()
+        if len({cache[:3] for cache in self._paged}) != 1:
+            raise InvalidArgumentError("the model's layers must all have the same attention heads")
+
+    # Ranks split the embedding and the LM head along the hidden size and not the vocabulary, so
+    # that the split stays the same whatever an adapter does to the vocabulary.
+    @cached_property
+    def embedding(self) -> Module:
+        last, widths = self.modules[-1], (self.hidden_size,)
+        module = Module(self.embedding_name, "embedding", self.vocab_size, widths, Split("outputs"))
+        return module._replace(target=last.target + len(last.widths))
+
+    @cached_property
+    def head(self) -> Module:
+        module = Module("lm_head", "lm_head", self.hidden_size, (self.vocab_size,), Split("inputs"))
+        return module._replace(target=self.embedding.target + 1)
+
+    @property
+    def all_modules(self) -> tuple[Module, ...]:
+        return (*self.modules, self.embedding, self.head)
+
+    @property
+    def vision_modules(self) -> tuple[VisionModule, ...]:
+        return self.vision.modules if self.vision else ()
+
+    @cached_property
+    def projections(self) -> tuple[Module, ...]:
+        return tuple(module for module in self.modules if module.kind == "linear")
+
+    @cached_property
+    def targets(self) -> tuple[Module, ...]:
+        """The module of each target, by the target's number."""
+        return tuple(module for module in self.all_modules for _ in module.widths)
+
+    @property
+    def projection_size(self) -> int:
+        """Weights in the projections, which is also their multiply-adds for one token."""
+        return sum(module.in_features * module.out_features for module in self.projections)
+
+    @property
+    def attention_width(self) -> int:
+        """Query features in all layers. Attending to one position takes twice as many
+        multiply-adds."""
+        return sum(cache.num_heads * cache.head_dim for cache in self._paged)
+
+    def attention_on(self, shard: Shard) -> PagedKV:
+        """The heads that one rank has in each attention layer."""
+        return self._paged[0].on(shard)
+
+    def page_shape(self, shard: Shard, dtype: torch.dtype) -> PageShape:
+        heads = self.attention_on(shard)
+        return PageShape(len(self._paged), heads.num_kv_heads, heads.head_dim, dtype)
+
+    def shards(self, size: int) -> list[Shard]:
+        """One for each rank. Raises unless that many ranks can divide the attention heads."""
+        heads, kv_heads = self._paged[0][:2]
+        counts = [
+            n for n in range(1, heads + 1) if not heads % n and not (kv_heads % n and n % kv_heads)
+        ]
+        if size not in counts:
+            raise InvalidArgumentError(
+                f"tensor_parallel is {size}, which cannot divide this model's {heads} "
+                f"attention heads and {kv_heads} KV heads. It may be {', '.join(map(str, counts))}"
+            )
+        return [Shard(rank, size) for rank in range(size)]
+
+    @cached_property
+    def _paged(self) -> list[PagedKV]:
+        return [cache for cache in self.caches if cache]

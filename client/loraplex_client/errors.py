@@ -1,10 +1,18 @@
 """One error type for each of the server's codes."""
 
+import re
+
+# Triton loses the code on most routes, so Loraplex puts it in the message: "CODE: text", and for
+# some errors " (reason: name)" after that.
+_WIRE_FORMAT = re.compile(r"([A-Z_]+): (.*?)(?: \(reason: ([a-z_]+)\))?", re.DOTALL)
+
 
 class LoraplexError(Exception):
     """A fault in the server, and the base of all the others."""
 
     code = "INTERNAL"
+    # The cause, for the few that have a name: "queue_full", "context_length", "no_chat_template".
+    reason: str | None = None
 
 
 class InvalidArgumentError(LoraplexError):
@@ -34,14 +42,19 @@ class UnreachableError(UnavailableError):
 
 
 def error_from_message(message: str) -> LoraplexError:
-    """Triton loses the code on most routes, so Loraplex starts each message with it."""
-    code, _, rest = message.partition(": ")
-    if code == OverloadedError.code and rest.startswith("the queue is full"):
-        return OverloadedError(rest)
+    """Rebuilds the error that the server sent."""
+    match = _WIRE_FORMAT.fullmatch(message)
     for kind in (InvalidArgumentError, NotFoundError, UnavailableError, LoraplexError):
-        if code == kind.code:
-            return kind(rest)
-    # Triton's own refusals, which never reached the model.
+        if match and match[1] == kind.code:
+            error = (OverloadedError if match[3] == "queue_full" else kind)(match[2])
+            error.reason = match[3]
+            return error
+    return _from_triton(message)
+
+
+def _from_triton(message: str) -> LoraplexError:
+    """For a request that never reached the model. Triton gives these no code on a stream, and the
+    same status for all of them over HTTP, so only its words tell them apart."""
     if "unknown model" in message:
         return NotFoundError(message)
     if "unexpected inference input" in message:

@@ -1,4 +1,4 @@
-"""A new head, block or family needs nothing but its own code, and replays cannot skip an operation."""
+"""A new head or block needs only its own code, and a replay cannot skip an operation."""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,4 @@
-"""Following a Triton by its log and its index. A real one leaks a request only by chance, so a
+"""Following a Triton by its instances' statuses and its index. A real one leaks a request only by chance, so a
 stand-in says here what a real one says then."""
 
 import contextlib
@@ -12,8 +12,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from loraplex.launch import triton_process
+from loraplex.launch.retirement import retire_replaced
 from loraplex.launch.triton_binary import TritonCommand
-from loraplex.runtime.status import InstanceStatus, Order
+from loraplex.runtime.status import InstanceStatus, Order, State
+from loraplex.serving.contract import LOG_PREFIX
 from tests.support.server import wait_for
 
 HEAD = "0520 20:03:25.829575 3355 model_lifecycle.cc:839] "
@@ -36,7 +38,7 @@ def start(tmp_path, monkeypatch):
                 [], tmp_path, lambda level, _: levels.put(level), labelled=False
             )
             stack.callback(process.stop)
-            monkeypatch.setattr("tempfile.tempdir", str(process._scratch))  # where cards go
+            monkeypatch.setattr("tempfile.tempdir", str(process._scratch))  # where statuses go
             log = stack.enter_context((tmp_path / "log").open("w"))
 
             def say(line):
@@ -48,14 +50,32 @@ def start(tmp_path, monkeypatch):
         yield start
 
 
-@pytest.mark.parametrize("quote", ['"', ""])
-def test_a_load_retires_the_copy_that_it_replaces(start, quote):
-    _, say = start()
-    cards = [
-        InstanceStatus.create(*names) for names in [("DCGM", "old"), ("b", "old"), ("DCGM", "new")]
-    ]
-    say(f"I{HEAD}{quote}successfully loaded 'DCGM'{quote}")
-    assert [card.order for card in cards] == [Order.RETIRE, Order.SERVE, Order.SERVE]
+def ready(model, generation, pid):
+    status = InstanceStatus.create(model, generation)
+    status.set_ready()
+    status.pid = pid
+    return status
+
+
+@pytest.mark.parametrize(
+    ("answering", "order"), [(3, Order.RETIRE), (1, Order.SERVE), (None, Order.SERVE)]
+)
+def test_a_copy_is_retired_once_its_replacement_answers(start, answering, order):
+    start()
+    statuses = [ready("a", "old", 1), ready("b", "old", 2), ready("a", "new", 3)]
+    retire_replaced(statuses, {"a": answering}.__getitem__)
+    assert [status.order for status in statuses] == [order, Order.SERVE, Order.SERVE]
+
+
+def test_an_instances_state_comes_from_its_status_and_not_from_the_log(start):
+    process, say = start()
+    say(f"{LOG_PREFIX}INFO a[{os.getpid()}] loaded")
+    say(f"{LOG_PREFIX}CRITICAL a[{os.getpid()}] a caller's text")
+    assert (process.loaded_models, process.failure()) == ([], None)
+    status = ready("a", "g", os.getpid())
+    assert (process.loaded_models, process.failure()) == (["a"], None)
+    status.set_failed(State.FAILED, "rank 1 died\nof something")
+    assert process.failure() == "rank 1 died\nof something"
 
 
 def test_an_unload_that_is_never_logged_retires_the_model(start):

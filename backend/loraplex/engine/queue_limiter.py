@@ -32,7 +32,8 @@ class QueueLimiter:
 
     def full_error(self) -> UnavailableError:
         return UnavailableError(
-            f"the queue is full: {self._max_queue} requests are waiting (max_queue). Try later"
+            f"the queue is full: {self._max_queue} requests are waiting (max_queue). Try later",
+            reason="queue_full",
         )
 
     def is_full(self, running: Collection[object]) -> bool:

@@ -61,7 +61,8 @@ def fit_max_tokens(
     if room < 1:
         raise InvalidArgumentError(
             f"the prompt has {prompt_length} tokens, which leaves no room to answer in the "
-            f"model's context of {context}"
+            f"model's context of {context}",
+            reason="context_length",
         )
     default = DEFAULT_MAX_TOKENS
     if params.fill_context:
@@ -72,7 +73,9 @@ def fit_max_tokens(
 
     asked = f"the prompt's {prompt_length} tokens and max_tokens of {max_tokens}"
     if max_tokens > room:
-        raise InvalidArgumentError(f"{asked} exceed the model's context of {context}")
+        raise InvalidArgumentError(
+            f"{asked} exceed the model's context of {context}", reason="context_length"
+        )
     if params.min_tokens > max_tokens:
         raise InvalidArgumentError(
             f"min_tokens is {params.min_tokens}, above max_tokens of {max_tokens}"

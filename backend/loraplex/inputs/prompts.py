@@ -70,7 +70,8 @@ def read_prompt(rules: TextRules, request: Request, settings: Settings, limit: i
 
 def too_long(limit: int) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"the prompt is too long for the model's context: it has over {limit} tokens"
+        f"the prompt is too long for the model's context: it has over {limit} tokens",
+        reason="context_length",
     )
 
 

@@ -66,7 +66,7 @@ def _has_template(client: Client, adapter: str | None) -> bool:
     try:
         return bool(client.tokenize([{"role": "user", "content": "?"}], adapter))
     except loraplex_client.InvalidArgumentError as error:
-        return "no chat template" not in str(error)
+        return error.reason != "no_chat_template"
 
 
 def list_adapters(args: argparse.Namespace) -> None:

@@ -22,7 +22,7 @@ from loraplex_client.gateway.command import GatewayOptions, bracketed
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The waits before each restart. Running this long without a failure starts them over.
-_BACK_OFF, _HEALTHY_SECONDS = (0, 1, 2, 4), 300
+_BACK_OFF_SECONDS, _HEALTHY_SECONDS = (0, 1, 2, 4), 300
 # A restart that logs nothing for this long has hung. A first start may be compiling or downloading.
 _RELOAD_QUIET_SECONDS = 600
 # For the last responses to leave Triton.
@@ -39,7 +39,7 @@ def catch_signals() -> None:
             signal.signal(number, _interrupt)
 
 
-class _Patience:
+class _BackOff:
     def __init__(self) -> None:
         self._failures, self._started = 0, math.inf
 
@@ -47,9 +47,9 @@ class _Patience:
         """Raises once there have been too many in a row."""
         was_healthy = time.monotonic() - self._started >= _HEALTHY_SECONDS
         self._failures, self._started = 1 if was_healthy else self._failures + 1, math.inf
-        if self._failures > len(_BACK_OFF):
+        if self._failures > len(_BACK_OFF_SECONDS):
             raise LoraplexError(f"giving up after {self._failures} failures in a row: {failure}")
-        return _BACK_OFF[self._failures - 1]
+        return _BACK_OFF_SECONDS[self._failures - 1]
 
     def note_start(self) -> None:
         """Health counts from here, since a slow load is no proof of it."""
@@ -74,7 +74,7 @@ class Supervisor:
         self._status, self._stages = console.status("starting Triton"), set[str]()
         self._triton: TritonProcess | None = None
         self._gateway: GatewayProcess | None = None
-        self._triton_patience, self._gateway_patience = _Patience(), _Patience()
+        self._triton_back_off, self._gateway_back_off = _BackOff(), _BackOff()
 
     def run(self, on_ready: Callable[[], None]) -> None:
         """Ends only by raising. A failure before the first start is final."""
@@ -105,7 +105,7 @@ class Supervisor:
     def _start_gateway(self) -> None:
         if self._server.openai_port:
             self._gateway = GatewayProcess(self._gateway_options, self._server.url("openai"))
-            self._gateway_patience.note_start()
+            self._gateway_back_off.note_start()
 
     def _start_triton(self, quiet_seconds: float = math.inf) -> str | None:
         """Returns once it is ready, or with why it never will be."""
@@ -121,7 +121,7 @@ class Supervisor:
                     if time.monotonic() - self._heard > quiet_seconds:
                         return "Triton hung while it loaded"
         self._triton.watch(self._server.url("http"), may_unload=self._server.model_control)
-        self._triton_patience.note_start()
+        self._triton_back_off.note_start()
         return None
 
     def _watch(self) -> str | None:
@@ -129,7 +129,7 @@ class Supervisor:
         time.sleep(0.1)
         if self._gateway and (failure := self._gateway.failure()):
             self._gateway.stop()
-            self._back_off(self._gateway_patience, failure)
+            self._wait_to_restart(self._gateway_back_off, failure)
             self._start_gateway()
         return self._triton.failure() if self._triton else None
 
@@ -142,7 +142,7 @@ class Supervisor:
             self._triton.stop()
             self._triton = None
             self._relax_adapter_checks()
-            self._back_off(self._triton_patience, failure)
+            self._wait_to_restart(self._triton_back_off, failure)
             failure = self._start_triton(_RELOAD_QUIET_SECONDS)
         self._console.print("Ready again")
 
@@ -153,8 +153,8 @@ class Supervisor:
                 settings = replace(model.settings, check_adapters="warn")
                 write_model(self._home / "models", replace(model, settings=settings))
 
-    def _back_off(self, patience: _Patience, failure: str) -> None:
-        seconds = patience.wait_after(failure)
+    def _wait_to_restart(self, back_off: _BackOff, failure: str) -> None:
+        seconds = back_off.wait_after(failure)
         self._console.print(f"{failure}. Restarting in {seconds} s", markup=False)
         time.sleep(seconds)
 

@@ -11,7 +11,7 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import httpx
@@ -19,20 +19,19 @@ import psutil
 
 from loraplex.launch.children import dying_with_parent, start_janitor
 from loraplex.launch.probe import HANG_SECONDS, Probe
+from loraplex.launch.retirement import retire_unused
 from loraplex.launch.triton_binary import triton_command
 from loraplex.runtime.gpus import present_gpu
-from loraplex.runtime.status import InstanceStatus, Order, StatusDirectory
+from loraplex.runtime.status import SUPERVISED, InstanceStatus, Order, State, StatusDirectory
 from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
 
 _SHM = Path("/dev/shm")
 _GRACE_SECONDS = 3
-# Time for the log to show that a process was unloaded, and for a failed engine's errors to go out.
-_VERDICT_SECONDS = 0.5
+# Time for a failed engine's errors to go out.
+_ERRORS_SECONDS = 0.5
 _INDEX_SECONDS = 0.5
-_ENGINE_LINE = re.compile(re.escape(LOG_PREFIX) + r"(\w+) (.*?)\[(\d+)\] (.*)")
+_ENGINE_LINE = re.compile(re.escape(LOG_PREFIX) + r"(\w+) (.*?)\[\d+\] (.*)")
 _TRITON_LINE = re.compile(r"([IWE])\d{4} [\d:.]+ \d+ [\w.]+:\d+\] (.*)")
-# From core's model_lifecycle.cc. TRITON_SERVER_ESCAPE_LOG_MESSAGES=0 drops the outer quotes.
-_LOADED_LINE = re.compile(r"\"?successfully loaded '(.+)'\"?")
 # The last is logged for each gRPC error status.
 _HARMLESS = re.compile(r"DCGM|GPU metrics|HandleCancellation called")
 # Triton says these on every machine without a GPU. On one with a GPU they say what is wrong.
@@ -60,8 +59,7 @@ class TritonProcess:
         self.has_started = False  # from then on, a model that cannot load is its caller's affair
         self._on_log, self._labelled = on_log, labelled
         self._shm_prefix = f"loraplex_{uuid.uuid4().hex}_"
-        self._stubs: dict[int, tuple[str, psutil.Process]] = {}  # the loaded ones, with models
-        self._fatal: str | None = None
+        self._stubs: dict[Path, psutil.Process] = {}  # by the path of the instance's status
         self._tail: deque[str] = deque(maxlen=20)
         command = triton_command(
             [
@@ -71,12 +69,12 @@ class TritonProcess:
             ]
         )
         self._scratch = Path(tempfile.mkdtemp(dir=scratch))
-        self._board = StatusDirectory(self._scratch)
+        self._directory = StatusDirectory(self._scratch)
         self._probe: Probe | None = None
         # In its own session, a terminal's Ctrl-C reaches only us, and one signal ends all of it.
         self._process = subprocess.Popen(
             command.argv,
-            env=command.env | {"TMPDIR": str(self._scratch)},
+            env=command.env | {"TMPDIR": str(self._scratch), SUPERVISED: "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -89,50 +87,54 @@ class TritonProcess:
 
     @property
     def loaded_models(self) -> list[str]:
-        retired = {card.pid for card in self._board.cards() if card.order == Order.RETIRE}
-        return sorted(
-            {model for pid, (model, _) in self._stubs.copy().items() if pid not in retired}
-        )
+        loaded = (status for status in self._directory.statuses() if status.has_loaded)
+        return sorted({status.model for status in loaded if status.order != Order.RETIRE})
 
     @property
     def num_open(self) -> int:
-        return sum(card.num_open for card in self._board.cards())
+        return sum(status.num_open for status in self._directory.statuses())
 
     def watch(self, url: str, *, may_unload: bool) -> None:
         """Call it once the server is ready."""
         self.has_started = True
         self._probe = Probe(self._process, f"{url}/v2/health/live", HANG_SECONDS)
         if may_unload:
-            threading.Thread(target=self._follow_unloads, args=(url,), daemon=True).start()
+            threading.Thread(target=self._retire_unused, args=(url,), daemon=True).start()
 
     def order(self, order: Order) -> None:
-        for card in self._board.cards():
-            card.order = order
+        for status in self._directory.statuses():
+            status.order = order
 
     def fail_open_requests(self) -> None:
         """With a clear error, where an instance still can. `stop` cuts off the others."""
         self.order(Order.ABORT)
-        time.sleep(_VERDICT_SECONDS)
+        time.sleep(_ERRORS_SECONDS)
 
     def failure(self) -> str | None:
         """Why the server is no longer able to serve, if it is not."""
-        if self._fatal is None and self._process.poll() is not None:
+        has_exited = self._process.poll() is not None  # first: an instance says why before that
+        statuses = self._directory.statuses()
+        for status in statuses:
+            if (reason := status.failure) is None:
+                continue
+            if status.state == State.FAILED or not self.has_started:
+                time.sleep(_ERRORS_SECONDS * self.has_started)
+                return self._label(status.model) + reason
+            self._on_log("ERROR", self._label(status.model) + reason)
+            status.remove()
+        if has_exited:
             self._reader.join(2)
-            tail = "\n".join(self._tail)
-            return self._fatal or f"Triton exited with status {self._process.returncode}:\n{tail}"
-        # Triton neither restarts a dead stub nor stops reporting ready.
-        dead = [pid for pid, (_, stub) in self._stubs.copy().items() if not _is_alive(stub)]
-        if dead or (self._fatal and self.has_started):
-            time.sleep(_VERDICT_SECONDS)
-        for model, _ in filter(None, map(self._stubs.get, dead)):
-            remedy = "If the machine ran out of memory, lower --memory"
-            return f"{self._label(model)}an engine process died. {remedy}"
-        if self._fatal:
-            return self._fatal
-        for card in self._board.cards():
-            if card.is_overdue and card.pid in self._stubs:
+            return f"Triton exited with status {self._process.returncode}:\n" + "\n".join(
+                self._tail
+            )
+        for status in statuses:
+            # Triton neither restarts a dead stub nor stops reporting ready.
+            if self._has_died(status):
+                remedy = "If the machine ran out of memory, lower --memory"
+                return f"{self._label(status.model)}an engine process died. {remedy}"
+            if status.is_hung:
                 remedy = "If its steps are only slow, raise --step-timeout"
-                return f"{self._label(card.model)}an engine is hung. {remedy}"
+                return f"{self._label(status.model)}an engine is hung. {remedy}"
         return "Triton is hung" if self._probe and self._probe.is_hung else None
 
     def stop(self) -> None:
@@ -153,23 +155,27 @@ class TritonProcess:
     def _label(self, model: str) -> str:
         return f"model {model}: " if self._labelled else ""
 
-    def _follow_unloads(self, url: str) -> None:
-        """Triton logs an unload only once it is over, which after a leaked request is never."""
-        board = StatusDirectory(self._scratch)
+    def _has_died(self, status: InstanceStatus) -> bool:
+        """An instance that is unloaded stops counting as loaded before its process ends."""
+        if not status.has_loaded:
+            return False
+        with contextlib.suppress(psutil.NoSuchProcess):
+            # The object is kept, because it knows its process from a later one with the same id.
+            if status.path not in self._stubs:
+                self._stubs[status.path] = psutil.Process(status.pid)
+            if _is_alive(self._stubs[status.path]):
+                return False
+        return status.has_loaded
+
+    def _retire_unused(self, url: str) -> None:
+        statuses = StatusDirectory(self._scratch)
         with httpx.Client(trust_env=False) as http:
             while self._process.returncode is None:
-                cards = board.cards()  # first, so that a load after the answer keeps its instances
-                with contextlib.suppress(httpx.HTTPError):
-                    index = http.post(f"{url}/v2/repository/index").raise_for_status().json()
-                    going = {entry["name"] for entry in index if entry.get("state") == "UNLOADING"}
-                    _retire(card for card in cards if card.model in going)
+                retire_unused(statuses, http, url)
                 time.sleep(_INDEX_SECONDS)
 
-    def _retire_replaced(self, model: str) -> None:
-        cards = [card for card in StatusDirectory(self._scratch).cards() if card.model == model]
-        _retire(card for card in cards if card.generation != cards[-1].generation)
-
     def _read_log(self) -> None:
+        """Decides only what is shown. The instances' state comes from their status files."""
         assert self._process.stdout is not None
         level, has_gpu = "DEBUG", present_gpu() is not None
         for raw in self._process.stdout:
@@ -178,39 +184,18 @@ class TritonProcess:
             traced = level == "ERROR" and line.startswith(("Traceback", "  "))
             level, text = "ERROR" if traced else "DEBUG", line
             if match := _ENGINE_LINE.match(line):
-                level, text = self._note(match[1], match[2], int(match[3]), match[4])
+                level, text = match[1], self._label(match[2]) + match[3]
+                if match[3] in (LOADED, UNLOADING):
+                    level = "NOTICE" if self.has_started else "DEBUG"
+                elif level == "CRITICAL":  # `failure` reports it
+                    level = "DEBUG"
             elif match := _TRITON_LINE.match(line):
                 is_noise = _HARMLESS.search(line) or (not has_gpu and _NO_GPU.search(line))
                 levels = {"I": "DEBUG", "W": "WARNING", "E": "ERROR"}
                 level = "DEBUG" if is_noise else levels[match[1]]
-                if loaded := _LOADED_LINE.fullmatch(match[2]):
-                    self._retire_replaced(loaded[1])
-            if level == "CRITICAL":
-                self._fatal = self._fatal or text
-                continue
             if line and not line.startswith(("+-", "| ")):
                 self._tail.append(line)
             self._on_log(level, text)
-
-    def _note(self, level: str, model: str, pid: int, message: str) -> tuple[str, str]:
-        """Follows which engines are loaded. Returns the line's level and text."""
-        if message == LOADED:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                self._stubs[pid] = (model, psutil.Process(pid))
-        elif message == UNLOADING:
-            self._stubs.pop(pid, None)
-        if level == "CRITICAL" and self.has_started and pid not in self._stubs:
-            level = "ERROR"
-        elif message in (LOADED, UNLOADING):
-            level = "NOTICE" if self.has_started else "DEBUG"
-        return level, self._label(model) + message
-
-
-def _retire(cards: Iterable[InstanceStatus]) -> None:
-    """Triton does end the instances that it has let go of, unless it has leaked a request."""
-    for card in cards:
-        if not card.order:
-            card.order = Order.RETIRE
 
 
 def _is_alive(process: psutil.Process) -> bool:

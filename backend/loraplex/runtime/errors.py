@@ -2,12 +2,20 @@
 
 import errno
 import re
+from typing import Literal
+
+# Causes that a caller may handle apart from other errors of the same code.
+Reason = Literal["queue_full", "context_length", "no_chat_template"]
 
 
 class LoraplexError(Exception):
     """A fault of the server's own, and the base of all the others."""
 
     code = "INTERNAL"
+
+    def __init__(self, *args: object, reason: Reason | None = None) -> None:
+        super().__init__(*args)
+        self.reason = reason
 
 
 class InvalidArgumentError(LoraplexError):

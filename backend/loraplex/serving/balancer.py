@@ -22,28 +22,28 @@ def work_of(request: Request) -> int:
 class InstanceBalancer:
     """Triton gives arrivals to any instance whose `execute` has returned, whatever its load."""
 
-    def __init__(self, card: InstanceStatus, num_instances: int) -> None:
-        self._card, self._count = card, num_instances
-        self._board = StatusDirectory(card.path.parent)
+    def __init__(self, status: InstanceStatus, num_instances: int) -> None:
+        self._status, self._count = status, num_instances
+        self._directory = StatusDirectory(status.path.parent)
         self._siblings: list[InstanceStatus] = []
         self._looked = -_LOOK_SECONDS
 
     def wait(self) -> None:
-        """Until no sibling that can take work has less. The least loaded never waits."""
-        while self._count > 1 and self._card.order == Order.SERVE and self._is_outdone():
+        """Blocks until no sibling that can take work has less. The least loaded never waits."""
+        while self._count > 1 and self._status.order == Order.SERVE and self._has_lighter_sibling():
             time.sleep(_POLL_SECONDS)
 
-    def _is_outdone(self) -> bool:
-        own = self._card
+    def _has_lighter_sibling(self) -> bool:
+        own = self._status
         if time.monotonic() - self._looked > _LOOK_SECONDS:
-            kin = [
-                c
-                for c in self._board.cards()
-                if (c.model, c.generation) == (own.model, own.generation)
+            siblings = [
+                other
+                for other in self._directory.statuses()
+                if (other.model, other.generation) == (own.model, own.generation)
             ]
             # Older ones are left over from an earlier load, and get no work.
-            self._siblings, self._looked = kin[-self._count :], time.monotonic()
+            self._siblings, self._looked = siblings[-self._count :], time.monotonic()
         return any(
-            card.load < own.load and card.has_begun and not card.is_overdue and not card.order
-            for card in self._siblings
+            status.load < own.load and status.has_loaded and not status.is_hung and not status.order
+            for status in self._siblings
         )

@@ -55,7 +55,7 @@ VLLM_INPUTS = (
     *(Tensor(f"return_{output.name}", "BOOL", 1) for output in VLLM_OUTPUTS[1:]),
 )
 
-# Starts each line that the engine writes to Triton's standard error, where `serve` looks for it.
+# Starts each line that the engine writes to Triton's standard error, so that `serve` can show it.
 LOG_PREFIX = "loraplex: "
-# By these two messages `serve` tells an instance that died from one that was unloaded.
+# `serve` shows these two messages only after start-up, when they are news.
 LOADED, UNLOADING = "loaded", "unloading"

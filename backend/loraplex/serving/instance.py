@@ -23,7 +23,7 @@ from loraplex.runtime.errors import (
     UnavailableError,
     as_loraplex_error,
 )
-from loraplex.runtime.status import InstanceStatus, Order
+from loraplex.runtime.status import InstanceStatus, Order, State
 from loraplex.serving.balancer import InstanceBalancer, work_of
 from loraplex.serving.contract import UNLOADING
 from loraplex.serving.control import answer_control
@@ -44,23 +44,19 @@ _STOPPING = "the server is stopping or restarting. Try again"
 
 
 class Instance:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, status: InstanceStatus) -> None:
         self.failure: LoraplexError | None = None  # why the engine stopped, if it has
         self._placement = placement
         self._stopping = threading.Event()
-        self._card = InstanceStatus.create(placement.model, placement.generation)
-        self._turns = InstanceBalancer(self._card, placement.num_instances)
-        self._responder = Responder(self._cancel, self._card)
+        self._status = status
+        self._balancer = InstanceBalancer(self._status, placement.num_instances)
+        self._responder = Responder(self._cancel, self._status)
         built: Future[Engine] = Future()
         self._thread = threading.Thread(
             target=self._run, args=(placement, built), name="loraplex-engine", daemon=True
         )
         self._thread.start()
-        try:
-            self._engine = built.result()
-        except BaseException:
-            self._card.remove()
-            raise
+        self._engine = built.result()
         info = self._engine.info()
         self._image_placeholder = info["image_placeholder"]
         self._lanes = Lanes(info["threads"], placement.settings.max_queue)
@@ -69,13 +65,13 @@ class Instance:
 
     @property
     def is_ready(self) -> bool:
-        return self.failure is None and self._card.order < Order.DRAIN
+        return self.failure is None and self._status.order < Order.DRAIN
 
     def execute(self, triton_requests: list[Any]) -> None:
         for triton_request in triton_requests:
             self._accept(triton_request)
-        self._card.note_full(self._engine.inspector.is_full())
-        self._turns.wait()
+        self._status.set_full(self._engine.inspector.is_full())
+        self._balancer.wait()
 
     def _accept(self, triton_request: Any) -> None:
         """Never raises, since that would fail every request in the dynamic batcher's group."""
@@ -135,7 +131,7 @@ class Instance:
 
     def close(self) -> None:
         self._stopping.set()
-        self._card.remove()
+        self._status.remove()
         self._thread.join(5)
         self._metrics.close()
         self._responder.close()
@@ -153,13 +149,13 @@ class Instance:
         gc.freeze()
         step_timeout = engine.inspector.step_timeout()
         built.set_result(engine)
-        threading.Thread(target=self._obey, name="loraplex-orders", daemon=True).start()
+        threading.Thread(target=self._follow_orders, name="loraplex-orders", daemon=True).start()
         try:
             while not self._stopping.is_set():
-                self._card.promise(step_timeout)
+                self._status.heartbeat(step_timeout)
                 if updates := engine.step():
                     self._responder.post(updates)
-                self._card.note_full(engine.inspector.is_full())
+                self._status.set_full(engine.inspector.is_full())
         except StoppedError as error:
             self._fail(error)
         except BaseException as error:
@@ -168,13 +164,13 @@ class Instance:
         finally:
             engine.close()
 
-    def _obey(self) -> None:
-        """Apart from the engine's thread, so that open requests can be failed while that hangs."""
+    def _follow_orders(self) -> None:
+        """Has its own thread, so that open requests can be failed while the engine's hangs."""
         busy = time.monotonic()
         while not self._stopping.wait(_ORDER_SECONDS):
-            if self._card.order == Order.ABORT:
+            if self._status.order == Order.ABORT:
                 self._responder.fail_all(self.failure or UnavailableError(_STOPPING))
-            if self._card.order != Order.RETIRE or self._card.num_open:
+            if self._status.order != Order.RETIRE or self._status.num_open:
                 busy = time.monotonic()
             elif time.monotonic() - busy > _RETIRE_SECONDS:
                 # Triton 2.51 can leak a cancelled request, and then never finalizes this copy.
@@ -186,6 +182,7 @@ class Instance:
         # Set first, so that each request is either open by now, or sees it in `_start`.
         self.failure = failure
         self._responder.fail_all(failure)
+        self._status.set_failed(State.FAILED, str(failure))
         log.critical("%s", failure)
 
     def _answer(self, channel: Channel, control: Control) -> None:

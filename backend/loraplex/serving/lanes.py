@@ -53,6 +53,7 @@ class Lanes:
         # A low max_queue is meant for the engine's queue, and should refuse no burst of look-ups.
         if workers.num_waiting(tenant) >= (limit := max(self._max_queue, 2048)):
             raise UnavailableError(
-                f"the queue is full: {limit} requests like this one are waiting. Try later"
+                f"the queue is full: {limit} requests like this one are waiting. Try later",
+                reason="queue_full",
             )
         workers.submit(tenant, work)

@@ -4,11 +4,13 @@ import contextlib
 import gc
 import locale
 import logging
+import os
 from typing import Any
 
 from loraplex.runtime.errors import LoraplexError, shortage_remedy
+from loraplex.runtime.status import SUPERVISED, InstanceStatus, State
 from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
-from loraplex.serving.placement import read_placement
+from loraplex.serving.placement import generation_of, read_placement
 
 log = logging.getLogger("loraplex")
 
@@ -23,7 +25,9 @@ class TritonPythonModel:
         handler.setFormatter(logging.Formatter(line, defaults={"model": args["model_name"]}))
         log.handlers, log.propagate = [handler], False
         log.setLevel(logging.INFO)
+        status = None
         try:
+            status = InstanceStatus.create(args["model_name"], generation_of(args))
             log.info("importing torch")
             gc.disable()  # it would take a quarter of the imports' time, and find little
             # Not at the top: Triton also imports this file in a process that only reads configs.
@@ -33,14 +37,11 @@ class TritonPythonModel:
 
             gc.freeze()
             gc.enable()
-            self._instance = Instance(read_placement(args, torch.cuda.device_count()))
-        except LoraplexError as error:
-            log.critical("%s", error)
-            raise
+            self._instance = Instance(read_placement(args, torch.cuda.device_count()), status)
         except Exception as error:
-            if remedy := shortage_remedy(error):
-                log.critical("%s", remedy)
+            _report_failed_load(error, status)
             raise
+        status.set_ready()
         log.info(LOADED)
 
     def execute(self, requests: list[Any]) -> None:
@@ -53,3 +54,15 @@ class TritonPythonModel:
     def finalize(self) -> None:
         log.info(UNLOADING)
         self._instance.close()
+
+
+def _report_failed_load(error: Exception, status: InstanceStatus | None) -> None:
+    """An error with no known remedy is left to Triton, which logs its traceback."""
+    reason = str(error) if isinstance(error, LoraplexError) else shortage_remedy(error)
+    if reason and status and SUPERVISED in os.environ:
+        status.set_failed(State.LOAD_FAILED, reason)
+        return
+    if reason:
+        log.critical("%s", reason)
+    if status:
+        status.remove()

@@ -17,11 +17,17 @@ class Placement:
     model: str
     instance: str
     speaks_vllm: bool
-    generation: str  # differs from that of an earlier load, if the model has changed
     num_instances: int
     settings: Settings
     device: str
     sharers: int
+
+
+def generation_of(args: Mapping[str, str]) -> str:
+    """Differs from that of an earlier load of the model, if Triton replaces that one."""
+    # A change to the instance groups alone keeps the old instances.
+    config = json.loads(args["model_config"]) | {"instance_group": None}
+    return hashlib.sha256(repr(config).encode()).hexdigest()[:16]
 
 
 def read_placement(args: Mapping[str, str], num_gpus: int) -> Placement:
@@ -42,9 +48,7 @@ def read_placement(args: Mapping[str, str], num_gpus: int) -> Placement:
             "config.pbtxt needs a max_batch_size above 0, or 0 with the parameter dialect: vllm"
         )
     total = sum(g["count"] * max(1, len(g.get("gpus", ()))) for g in config["instance_group"])
-    # A change to the instance groups alone keeps the old instances.
-    generation = hashlib.sha256(repr(config | {"instance_group": None}).encode()).hexdigest()[:16]
-    named = (args["model_name"], name, bool(dialect), generation, total)
+    named = (args["model_name"], name, bool(dialect), total)
     # A CPU instance reports device 0, so the kind decides.
     kind, number = args["model_instance_kind"], int(args["model_instance_device_id"])
     device = parameters.pop("device", "")

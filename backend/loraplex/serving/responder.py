@@ -72,9 +72,9 @@ _Body = _Arrays | str | LoraplexError
 class Responder:
     """Its public methods only queue a call for its thread, and may be called from any thread."""
 
-    def __init__(self, on_cancel: Callable[[Request], None], card: InstanceStatus) -> None:
+    def __init__(self, on_cancel: Callable[[Request], None], status: InstanceStatus) -> None:
         self._on_cancel = on_cancel
-        self._card, self._card_lock = card, threading.Lock()
+        self._status, self._status_lock = status, threading.Lock()
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._channels: OrderedDict[Channel, None] = OrderedDict()  # least lately polled first
         self._by_request: dict[Request, Channel] = {}
@@ -87,16 +87,16 @@ class Responder:
         self._thread.start()
 
     def open(self, channel: Channel) -> None:
-        with self._card_lock:
-            self._card.count(1, 0)
+        with self._status_lock:
+            self._status.add_load(1, 0)
         self._inbox.put(partial(self._open, channel))
 
     def attach(self, channel: Channel, request: Request, work: int) -> None:
         """From now on that request's updates go to the channel."""
-        with self._card_lock:
+        with self._status_lock:
             if not channel.is_closed:
                 channel.request, channel.work = request, work
-                self._card.count(0, work)
+                self._status.add_load(0, work)
         self._inbox.put(partial(self._attach, channel, request))
 
     def reply(self, channel: Channel, answer: str | LoraplexError) -> None:
@@ -260,9 +260,9 @@ class Responder:
             self._on_cancel(channel.request)  # in case it is still running
 
     def _close(self, channel: Channel) -> None:
-        with self._card_lock:
+        with self._status_lock:
             channel.is_closed = True
-            self._card.count(-1, -channel.work)
+            self._status.add_load(-1, -channel.work)
         channel.sender = None  # a worker may keep the channel for a while yet
         del self._channels[channel]
         self._forget_id(channel)
@@ -284,8 +284,9 @@ def _count_scores(outputs: Sequence[Output]) -> int:
 
 def _response(body: _Body, channel: Channel) -> Any:
     if isinstance(body, LoraplexError):
-        # Most routes lose the code, so the message carries it too.
-        message = f"{body.code}: {body}".encode(errors="backslashreplace").decode()
+        # Most routes lose the code, so the message carries it too, and the reason.
+        message = f"{body.code}: {body}" + (f" (reason: {body.reason})" if body.reason else "")
+        message = message.encode(errors="backslashreplace").decode()
         error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, body.code))
         return pb_utils.InferenceResponse(output_tensors=[], error=error)
     if isinstance(body, str):

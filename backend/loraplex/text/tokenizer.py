@@ -182,7 +182,8 @@ class Tokenizer:
         if not self.chat_template:
             raise InvalidArgumentError(
                 "this model has no chat template. Send a plain prompt (to /v1/completions at the "
-                "OpenAI gateway, or as text_input to Triton), or serve it with --chat-template"
+                "OpenAI gateway, or as text_input to Triton), or serve it with --chat-template",
+                reason="no_chat_template",
             )
         template, tokens = self.chat_template, self._named_tokens
         if isinstance(template, dict):  # chosen as transformers does

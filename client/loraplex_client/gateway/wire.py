@@ -164,7 +164,7 @@ def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
     elif not isinstance(error, LoraplexError):
         log.error("a request failed", exc_info=error)
         message = f"the gateway failed with {type(error).__name__}. Its log has the details"
-    elif status == 400 and "model's context" in message:
+    elif error.reason == "context_length":
         code = "context_length_exceeded"
     param = getattr(error, "field", "model" if code == "model_not_found" else None)
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}

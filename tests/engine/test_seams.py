@@ -1,12 +1,15 @@
-"""A new head or block needs only its own code, and a replay cannot skip an operation."""
+"""A new head, block or method needs only its own code, and a replay cannot skip an operation."""
 
 from dataclasses import dataclass, replace
 
+import peft
 import pytest
 import torch
 import transformers
 
 from loraplex import LoraplexError
+from loraplex.adapters.peft.methods import METHODS
+from loraplex.adapters.peft.methods.interface import Method
 from loraplex.kernels.batching import Run
 from loraplex.layers.mlp import MlpLayer
 from loraplex.models.native import blocks, llama
@@ -16,7 +19,7 @@ from loraplex.sampling.draw import Draw
 from loraplex.sampling.params import SamplingParams
 from tests.support.engines import check_staggered, greedy, make_engine
 from tests.support.judge import Judge
-from tests.support.tiny import random_prompt
+from tests.support.tiny import Tiny, random_prompt
 
 
 class MeanOfRows(Head):
@@ -49,6 +52,31 @@ def test_requests_with_different_heads_share_a_step(tiny):
         for prompt, head in zip(prompts[::2], heads[::2], strict=True):
             hidden = model.model(torch.tensor([prompt])).last_hidden_state[0]
             assert torch.allclose(head.vector, hidden[list(head.rows)].mean(0), atol=2e-3)
+
+
+class OutputScaling(Method):
+    """IA3, where it has no feedforward_modules."""
+
+    KEY_ENDINGS = (("ia3_l", "gain"),)
+
+    @classmethod
+    def from_options(cls, options):
+        return cls()
+
+    def take_gain(self, saved, module, delta, base):
+        return saved.require(module, "gain", module.out_features, 1)[:, 0].float()
+
+
+def test_a_new_peft_method_shares_a_batch(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(METHODS, "IA3", OutputScaling)
+    config = peft.IA3Config(
+        target_modules=["k_proj", "up_proj"], feedforward_modules=[], init_ia3_weights=False
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny.model, dtype=torch.float32)
+    peft.get_peft_model(model, config).save_pretrained(tmp_path / "ia3")
+    with make_engine(Tiny(tiny.model, tmp_path)) as engine:
+        requests = [greedy(random_prompt(9), name) for name in ("ia3", None)]
+        check_staggered(engine, Judge(tiny.model, tmp_path), requests)
 
 
 def use_mlp_layer(monkeypatch, change):

@@ -1,5 +1,5 @@
-"""Following a Triton by its instances' statuses and its index. A real one leaks a request only by chance, so a
-stand-in says here what a real one says then."""
+"""Following a Triton by its statuses and its index. A real one leaks a request only by chance, so
+a stand-in says here what a real one says then."""
 
 import contextlib
 import json

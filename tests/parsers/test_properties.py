@@ -119,7 +119,7 @@ CONFIG_KEYS = [
 def test_adapter_configs(changes, kind):
     with contextlib.suppress(InvalidArgumentError):
         config, module = parse_config(kind | changes), "model.layers.0.self_attn.q_proj"
-        rank, scale = config.rank_and_scale(module)
+        rank, scale = config.method._rank_and_scale(module)
         assert rank >= 1
         assert math.isfinite(scale)
         assert {config.targets(module, ["q_proj"]), config.ties_lora} <= {True, False}

@@ -171,7 +171,7 @@ def test_serve_gives_up_on_a_model_that_no_longer_loads(tiny, tmp_path):
 
 
 def test_a_healthy_spell_starts_the_back_off_over(monkeypatch):
-    patience, now = supervisor._Patience(), [1000.0]
+    patience, now = supervisor._BackOff(), [1000.0]
     monkeypatch.setattr(supervisor.time, "monotonic", lambda: now[0])
     assert [patience.wait_after("x") for _ in range(3)] == [0, 1, 2]
     now[0] += 301

@@ -50,9 +50,8 @@ def check(name: str, settings: Settings, *, verify: bool) -> None:
     except (InvalidArgumentError, OSError) as error:
         raise refusal(name, error) from None
     config, _ = reader.check_config((folder / CONFIG_FILE).read_bytes())
-    ranks = sorted({config.rank, *config.rank_pattern.values()})
     facts = [
-        ("rank", ", ".join(map(str, ranks))),
+        ("rank", ", ".join(map(str, config.method.ranks))),
         ("targets", ", ".join(adapter.targets)),
         ("size", f"{format_size(stamp.weights_bytes)} on disk, "
          f"{format_size(adapter.adaptation.num_bytes)} in the pool on a CPU"),

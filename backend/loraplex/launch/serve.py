@@ -16,7 +16,7 @@ from loraplex.launch.supervisor import Supervisor, catch_signals
 from loraplex.launch.triton_binary import triton_command
 from loraplex.loading.download import locate_model
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, shortage_remedy
-from loraplex.runtime.values import parse_size
+from loraplex.runtime.values import SIZE
 from loraplex_client.gateway.access import Keys
 from loraplex_client.gateway.command import GatewayOptions, listen
 
@@ -79,7 +79,7 @@ def _gateway(models: Sequence[TritonModel], server: ServerOptions) -> GatewayOpt
         allowed_origins=server.allowed_origins,
         admin_key=server.admin_key,
         adapter_folders={m.name: m.settings.adapters for m in models if m.settings.adapters},
-        max_upload=parse_size(server.max_upload),
+        max_upload=SIZE("max_upload", server.max_upload),
     )
 
 

@@ -2,13 +2,22 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from pydantic import StrictBool, StrictInt, StrictStr
+
 from loraplex.runtime.errors import InvalidArgumentError, shown
-from loraplex.runtime.values import parse_size
+from loraplex.runtime.validation import Rule
+from loraplex.runtime.values import SIZE
 from loraplex_client.gateway.command import KEY_VARIABLES, bracketed
 from loraplex_client.inputs import is_loopback
+
+_RULES: dict[type, Rule] = {
+    str: Rule(StrictStr, "a string"),
+    int: Rule(StrictInt, "a whole number"),
+    bool: Rule(StrictBool, "true or false"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,20 +48,12 @@ class ServerOptions:
                 raise InvalidArgumentError(
                     f"[server] has no key {shown(name)}. Its keys are {', '.join(kinds)}"
                 )
-            if type(value) is not kinds[name]:
-                wanted = {str: "a string", int: "a whole number", bool: "true or false"}[
-                    kinds[name]
-                ]
-                given = "" if name in KEY_VARIABLES else f", not {shown(value)}"
-                raise InvalidArgumentError(f"{name} must be {wanted}{given}")
+            replace(_RULES[kinds[name]], shows_value=name not in KEY_VARIABLES)(name, value)
         keys: Any = {name: os.environ.get(variable) for name, variable in KEY_VARIABLES.items()}
         return cls(**keys | dict(options))
 
     def __post_init__(self) -> None:
-        try:
-            parse_size(self.max_upload)
-        except ValueError as wanted:
-            raise InvalidArgumentError(f"max_upload must be {wanted}") from None
+        SIZE("max_upload", self.max_upload)
         if not self.host.strip():
             raise InvalidArgumentError("host is empty. For every address, give 0.0.0.0")
         # Triton would take any free port, and `serve` or the gateway would wait on the wrong one.

@@ -3,50 +3,51 @@
 import difflib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.paths import to_path
+from loraplex.runtime.validation import Rule
 from loraplex.runtime.values import (
+    ALIASES,
+    COUNT,
+    NAMES,
+    PATH,
+    SECONDS,
+    SHARE,
+    SIZE,
+    WEIGHTS,
     one_of,
-    parse_aliases,
-    parse_count,
-    parse_list,
-    parse_path,
-    parse_seconds,
-    parse_share,
-    parse_size,
-    parse_weights,
 )
 
 
-def _setting(default: Any, parse: Callable[[Any], Any], metavar: str, meaning: str) -> Any:
-    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": meaning})
+def _setting(default: Any, rule: Rule, metavar: str, meaning: str) -> Any:
+    return field(default=default, metadata={"rule": rule, "metavar": metavar, "help": meaning})
 
 
 @dataclass(frozen=True)
 class Settings:
     """What an engine serves, and with how much. Values may be text, such as memory="2GiB"."""
 
-    model: str = _setting(MISSING, parse_path, "MODEL", "the base model: a hub id or a folder")
+    model: str = _setting(MISSING, PATH, "MODEL", "the base model: a hub id or a folder")
     adapters: str | None = _setting(
-        None, parse_path, "DIR", "serve each adapter under this folder by its relative path"
+        None, PATH, "DIR", "serve each adapter under this folder by its relative path"
     )
     adapter: tuple[str, ...] = _setting(
         (),
-        parse_aliases,
+        ALIASES,
         "NAME=TARGET",
         "also serve a folder, a hub id or another name as NAME. An empty TARGET is the base model",
     )
-    pin: tuple[str, ...] = _setting((), parse_list, "NAME", "load at start, and never evict")
+    pin: tuple[str, ...] = _setting((), NAMES, "NAME", "load at start, and never evict")
     allow_hub: tuple[str, ...] = _setting(
-        (), parse_list, "PATTERN", "let requests name hub adapters that match, such as 'my-org/*'"
+        (), NAMES, "PATTERN", "let requests name hub adapters that match, such as 'my-org/*'"
     )
     chat_template: str | None = _setting(
-        None, parse_path, "FILE", "a Jinja chat template, in place of the model's own"
+        None, PATH, "FILE", "a Jinja chat template, in place of the model's own"
     )
     baichuan_version: str | None = _setting(
         None, one_of("1", "2"), "1|2", "2 norms the head's rows (default: by the vocabulary)"
@@ -68,13 +69,13 @@ class Settings:
     )
     tensor_parallel: int = _setting(
         1,
-        parse_count,
+        COUNT,
         "N",
         "split each instance over this many GPUs, or CPU processes (default: 1)",
     )
     memory: int | None = _setting(
         None,
-        parse_size,
+        SIZE,
         "SIZE",
         "the pool for KV cache and resident adapters, shared out among a device's instances "
         "and ranks "
@@ -82,38 +83,38 @@ class Settings:
     )
     host_cache: int | None = _setting(
         None,
-        parse_size,
+        SIZE,
         "SIZE",
         "host memory for the adapters in use and lately used (default: 1GiB on the CPU, "
         "an eighth of RAM for each GPU)",
     )
     max_adapter_bytes: int = _setting(
-        8 * 2**30, parse_size, "SIZE", "the largest weights file of an adapter (default: 8GiB)"
+        8 * 2**30, SIZE, "SIZE", "the largest weights file of an adapter (default: 8GiB)"
     )
     image_cache: int | None = _setting(
         None,
-        parse_size,
+        SIZE,
         "SIZE",
         "host memory for encoded images (default: 256MiB on the CPU, 2GiB for each GPU)",
     )
-    max_images: int = _setting(16, parse_count, "N", "images in one request (default: 16)")
+    max_images: int = _setting(16, COUNT, "N", "images in one request (default: 16)")
     max_image_bytes: int = _setting(
-        32 * 2**20, parse_size, "SIZE", "the largest image file (default: 32MiB)"
+        32 * 2**20, SIZE, "SIZE", "the largest image file (default: 32MiB)"
     )
     max_image_pixels: int = _setting(
-        2**26, parse_count, "N", "the most pixels in an image (default: 67108864, or 8192 x 8192)"
+        2**26, COUNT, "N", "the most pixels in an image (default: 67108864, or 8192 x 8192)"
     )
     threads: int | None = _setting(
-        None, parse_count, "N", "CPU threads, shared out among instances (default: every core)"
+        None, COUNT, "N", "CPU threads, shared out among instances (default: every core)"
     )
     share: float = _setting(
         1.0,
-        parse_share,
+        SHARE,
         "FRACTION",
         "the part of the machine that memory, host_cache and threads take by default (default: 1)",
     )
     max_batch_tokens: int | None = _setting(
-        None, parse_count, "N", "tokens in one step (default: 256 on the CPU, 4096 on a GPU)"
+        None, COUNT, "N", "tokens in one step (default: 256 on the CPU, 4096 on a GPU)"
     )
     prefix_cache: str = _setting(
         "on",
@@ -123,51 +124,51 @@ class Settings:
     )
     draft_tokens: int | None = _setting(
         None,
-        parse_count,
+        COUNT,
         "N",
         "guess up to N tokens a step by looking back in the prompt and answer (default: none)",
     )
     max_queue: int = _setting(
-        2048, parse_count, "N", "requests that may wait on an instance (default: 2048)"
+        2048, COUNT, "N", "requests that may wait on an instance (default: 2048)"
     )
     weight: tuple[str, ...] = _setting(
         (),
-        parse_weights,
+        WEIGHTS,
         "PATTERN=WEIGHT",
         "under contention, each adapter that matches gets that many shares of service (default: 1)",
     )
     accumulate_requests: int | None = _setting(
         None,
-        parse_count,
+        COUNT,
         "K",
         "while requests are running, hold arrivals until this many wait (default: hold nothing)",
     )
     steps_between_polls: int | None = _setting(
         None,
-        parse_count,
+        COUNT,
         "S",
         "while requests are running, hold arrivals until the first has waited this many steps "
         "(default: 128 with accumulate_requests, else hold nothing)",
     )
     max_running: int | None = _setting(
-        None, parse_count, "N", "requests that may run at once (default: all that the pool holds)"
+        None, COUNT, "N", "requests that may run at once (default: all that the pool holds)"
     )
     prefill_share: float | None = _setting(
         None,
-        parse_share,
+        SHARE,
         "FRACTION",
         "the part of max_batch_tokens that prompts may take while others decode (default: 1 on a "
         "GPU, and on the CPU what makes the step about three times as long)",
     )
     timeout: float = _setting(
         600.0,
-        parse_seconds,
+        SECONDS,
         "SECONDS",
         "the deadline of a request that sets no timeout_s (default: 600)",
     )
     step_timeout: float | None = _setting(
         None,
-        parse_seconds,
+        SECONDS,
         "SECONDS",
         "`serve` restarts an engine whose step takes longer (default: 20, or more for a large "
         "model on the CPU)",
@@ -189,14 +190,9 @@ class Settings:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
-            if value is None and setting.default is None:
-                continue
-            try:
-                object.__setattr__(self, setting.name, setting.metadata["parse"](value))
-            except (ValueError, TypeError) as wanted:
-                raise InvalidArgumentError(
-                    f"{setting.name} must be {wanted}, not {shown(value)}"
-                ) from None
+            if value is not None or setting.default is not None:
+                checked = setting.metadata["rule"](setting.name, value)
+                object.__setattr__(self, setting.name, checked)
 
     def anchored(self, home: Path) -> "Settings":
         """With the paths that are relative to `home` made absolute. Hub ids and names stay."""

@@ -1,16 +1,18 @@
 """Readers for the values of sampling keys. Each takes the key's name, for its error."""
 
+import contextlib
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import BeforeValidator, Field, StrictBool, StrictStr
 
 from loraplex.runtime.errors import InvalidArgumentError, shown
-from loraplex.runtime.parsing import parse_json, require_utf8
+from loraplex.runtime.parsing import parse_json
+from loraplex.runtime.validation import ListOf, Rule
 
 Reader = Callable[[str, Any], Any]
 
@@ -63,38 +65,70 @@ class SequenceBiases(tuple[tuple[tuple[int, ...], float], ...]):
 
 
 def to_number(value: Any) -> int | float | None:
+    """Numbers may come as text. A whole one becomes an int, and anything else becomes None."""
     if isinstance(value, str):
         for kind in (int, float):
-            try:
-                return kind(value)
-            except ValueError:
-                continue
-    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+            with contextlib.suppress(ValueError):
+                return to_number(kind(value))
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else float(value)
+    return value if isinstance(value, int) and not isinstance(value, bool) else None
 
 
-def integer(low: int, high: int = 2**31 - 1) -> Callable[[str, Any], int]:
-    def read(key: str, value: Any) -> int:
-        number = to_number(value)
-        if number is None or not low <= number <= high or number != int(number):
-            raise InvalidArgumentError(
-                f"{key} must be a whole number from {low} to {high}, not {shown(value)}"
-            )
-        return int(number)
-
-    return read
+@cache
+def integer(low: int, high: int = 2**31 - 1) -> Rule:
+    number = Annotated[int, Field(ge=low, le=high), BeforeValidator(to_number)]
+    return Rule(number, f"a whole number from {low} to {high}")
 
 
-def real(low: float, high: float, *, above: bool = False) -> Callable[[str, Any], float]:
-    least = math.nextafter(low, high) if above else low
+@cache
+def real(low: float, high: float, *, above: bool = False) -> Rule:
+    bounds = Field(gt=low, le=high) if above else Field(ge=low, le=high)
+    span = f"above {low} and at most {high}" if above else f"from {low} to {high}"
+    return Rule(Annotated[float, bounds, BeforeValidator(to_number)], f"a number {span}")
 
-    def read(key: str, value: Any) -> float:
-        number = to_number(value)
-        if number is None or not least <= number <= high:
-            span = f"above {low} and at most {high}" if above else f"from {low} to {high}"
-            raise InvalidArgumentError(f"{key} must be a number {span}, not {shown(value)}")
-        return float(number)
 
-    return read
+def _text(most: int) -> Any:
+    return Annotated[StrictStr, Field(min_length=1, max_length=most)]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_WORDS = {"true": True, "1": True, "false": False, "0": False}
+boolean = Rule(
+    Annotated[StrictBool, BeforeValidator(lambda x: _WORDS.get(str(x).lower()))], "true or false"
+)
+salt = Rule(
+    Annotated[StrictStr, Field(max_length=1024)],
+    "a string of up to 1024 characters",
+    shows_value=False,
+)
+strings = Rule(
+    Annotated[
+        tuple[_text(_MAX_STRING_LENGTH), ...],
+        Field(max_length=_MAX_STRINGS),
+        BeforeValidator(_as_list),
+    ],
+    f"a string of 1 to {_MAX_STRING_LENGTH} characters, or a list of up to {_MAX_STRINGS} of them",
+)
+grammar_text = Rule(
+    _text(_MAX_GRAMMAR), f"text of 1 to {_MAX_GRAMMAR} characters", shows_value=False
+)
+_SEQUENCES = Rule(list[Any], "a list of lists of ids")
+_SEQUENCE = Rule(
+    Annotated[list[Any], Field(min_length=1, max_length=MAX_SEQUENCE_TOKENS)],
+    f"a list of 1 to {MAX_SEQUENCE_TOKENS} token ids",
+)
+_BIASED_SEQUENCES = Rule(ListOf[tuple[Any, Any]], "a list of [[token ids], bias]")
+_DECAY = Rule(tuple[Any, Any], "[start, factor] or []")
+_BIAS_MAP = Rule(Mapping[Any, Any], "a map of token ids to numbers")
+_CHOICES = Rule(
+    Annotated[list[Any], Field(min_length=1, max_length=_MAX_CHOICES)],
+    f"a list of 1 to {_MAX_CHOICES} strings",
+    shows_value=False,
+)
 
 
 def only(off: Any) -> Reader:
@@ -111,31 +145,6 @@ def only(off: Any) -> Reader:
     return read
 
 
-def boolean(key: str, value: Any) -> bool:
-    word = str(value).lower()
-    if word not in ("true", "false", "1", "0"):
-        raise InvalidArgumentError(f"{key} must be true or false, not {shown(value)}")
-    return word in ("true", "1")
-
-
-def salt(key: str, value: Any) -> str:
-    if not isinstance(value, str) or len(value) > 1024:
-        raise InvalidArgumentError(f"{key} must be a string of up to 1024 characters")
-    return value
-
-
-def strings(key: str, value: Any) -> tuple[str, ...]:
-    texts = value if isinstance(value, list | tuple) else [value]
-    if len(texts) > _MAX_STRINGS or not all(
-        isinstance(text, str) and 0 < len(text) <= _MAX_STRING_LENGTH for text in texts
-    ):
-        raise InvalidArgumentError(
-            f"{key} must be a string of 1 to {_MAX_STRING_LENGTH} characters, or a list of up to "
-            f"{_MAX_STRINGS} of them, not {shown(value)}"
-        )
-    return tuple(require_utf8(text, key) for text in texts)
-
-
 def token_texts(key: str, value: Any) -> tuple[str, ...]:
     # Tokens such as [TOOL_CALLS] also start with a bracket.
     is_json = isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value)
@@ -148,24 +157,18 @@ def few_token_ids(key: str, value: Any) -> TokenIds:
 
 def token_ids(key: str, value: Any, limit: int = _MAX_LISTED_TOKENS) -> TokenIds:
     value = _structure(key, value)
-    ids = value if isinstance(value, list | tuple) else [value]
+    ids = _as_list(value)
     _check_count(key, len(ids), limit)
     read, label = integer(0), f"each of {key}"
     return TokenIds(read(label, token) for token in ids)
 
 
 def bad_words(key: str, value: Any) -> BadWords:
-    if not isinstance(words := _structure(key, value), list | tuple):
-        raise InvalidArgumentError(f"{key} must be a list of lists of ids, not {shown(value)}")
-    return BadWords(_sequences(key, words))
+    return BadWords(_sequences(key, _SEQUENCES(key, _structure(key, value))))
 
 
 def sequence_biases(key: str, value: Any) -> SequenceBiases:
-    pairs = _structure(key, value)
-    if not isinstance(pairs, list | tuple) or not all(map(_is_pair, pairs)):
-        raise InvalidArgumentError(
-            f"{key} must be a list of [[token ids], bias], not {shown(value)}"
-        )
+    pairs = _BIASED_SEQUENCES(key, _structure(key, value))
     sequences, biases = _sequences(key, [ids for ids, _ in pairs]), []
     for _, bias in pairs:
         if (number := to_number(bias)) is None or number != number:
@@ -177,8 +180,7 @@ def sequence_biases(key: str, value: Any) -> SequenceBiases:
 def decay(key: str, value: Any) -> tuple[int, float] | tuple[()]:
     if (pair := _structure(key, value)) in ([], ()):
         return ()
-    if not _is_pair(pair):
-        raise InvalidArgumentError(f"{key} must be [start, factor] or [], not {shown(value)}")
+    pair = _DECAY(key, pair)
     return (
         integer(-(2**31))(f"the start of {key}", pair[0]),
         real(0, 10**6, above=True)(f"the factor of {key}", pair[1]),
@@ -186,19 +188,12 @@ def decay(key: str, value: Any) -> tuple[int, float] | tuple[()]:
 
 
 def logit_bias(key: str, value: Any) -> dict[int, float]:
-    if not isinstance(value := _structure(key, value), Mapping):
-        raise InvalidArgumentError(f"{key} must map token ids to numbers, not {shown(value)}")
+    value = _BIAS_MAP(key, _structure(key, value))
     _check_count(key, len(value), _MAX_BIASES)
     return {
         integer(0)(f"each key of {key}", token): real(-100, 100)(f"each value of {key}", bias)
         for token, bias in value.items()
     }
-
-
-def grammar_text(key: str, value: Any) -> str:
-    if not isinstance(value, str) or not 0 < len(value) <= _MAX_GRAMMAR:
-        raise InvalidArgumentError(f"{key} must be text of 1 to {_MAX_GRAMMAR} characters")
-    return require_utf8(value, key)
 
 
 def schema(key: str, value: Any) -> str:
@@ -212,9 +207,7 @@ def schema(key: str, value: Any) -> str:
 
 
 def choices(key: str, value: Any) -> tuple[str, ...]:
-    texts = _structure(key, value)
-    if not isinstance(texts, list | tuple) or not 0 < len(texts) <= _MAX_CHOICES:
-        raise InvalidArgumentError(f"{key} must be a list of 1 to {_MAX_CHOICES} strings")
+    texts = _CHOICES(key, _structure(key, value))
     grammar_text(f"all of {key}", "".join(grammar_text(f"each of {key}", x) for x in texts))
     return tuple(texts)
 
@@ -224,17 +217,8 @@ def _structure(key: str, value: Any) -> Any:
     return parse_json(value, key) if isinstance(value, str) else value
 
 
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 2
-
-
-def _sequences(key: str, sequences: Sequence[Any]) -> list[tuple[int, ...]]:
-    for sequence in sequences:
-        if not isinstance(sequence, list | tuple) or not 0 < len(sequence) <= MAX_SEQUENCE_TOKENS:
-            raise InvalidArgumentError(
-                f"each sequence of {key} must be a list of 1 to {MAX_SEQUENCE_TOKENS} token ids, "
-                f"not {shown(sequence)}"
-            )
+def _sequences(key: str, given: Sequence[Any]) -> list[tuple[int, ...]]:
+    sequences = [_SEQUENCE(f"each sequence of {key}", sequence) for sequence in given]
     _check_count(key, sum(map(len, sequences)), _MAX_BIASES)
     read, label = integer(0), f"each token id of {key}"
     return [tuple(read(label, token) for token in sequence) for sequence in sequences]

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import StrictInt, StrictStr
+
 from loraplex.engine import Request
 from loraplex.engine.inspector import Inspector
 from loraplex.inputs.chunks import pair_chunks
 from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.runtime.validation import ListOf, Rule
 from loraplex.serving.inputs import read_patterns
 
+_NAME = Rule(StrictStr | None, "a string")
+_TOKEN_IDS = Rule(ListOf[StrictInt], "a list of whole numbers", shows_value=False)
 _PROMPTS = ("text", "messages", "chunks")
 _NAMING = ("adapter_id", "adapter_patterns")
 _KEYS = {
@@ -29,17 +34,13 @@ def answer_control(engine: Inspector, instance: str, fields: Mapping[str, Any]) 
         if key not in _KEYS[op]:
             raise InvalidArgumentError(f"control's op {op!r} takes no {shown(key)}")
     adapter, patterns = (arguments.pop(key, None) for key in _NAMING)
-    if not isinstance(adapter, str | None):
-        raise InvalidArgumentError(f"adapter_id must be a string, not {shown(adapter)}")
-    patterns = read_patterns(patterns)
+    adapter, patterns = _NAME("adapter_id", adapter), read_patterns(patterns)
     if op == "adapters":
         return {"adapters": engine.adapters(adapter, patterns)}
     if op == "check":
         return engine.check_upload(str(arguments.get("upload")), adapter or "")
     if op == "detokenize":
-        token_ids = arguments.get("token_ids")
-        if not isinstance(token_ids, list) or not all(type(token) is int for token in token_ids):
-            raise InvalidArgumentError("token_ids must be a list of whole numbers")
+        token_ids = _TOKEN_IDS("token_ids", arguments.get("token_ids"))
         request = Request(input_ids=token_ids, adapter=adapter, adapter_patterns=patterns)
         return {"text": engine.detokenize(request)}
     if op == "info":

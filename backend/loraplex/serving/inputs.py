@@ -2,19 +2,25 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field, StrictStr
 
 from loraplex.engine import Request
 from loraplex.inputs.chunks import pair_chunks
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.parsing import parse_json, parse_object
+from loraplex.runtime.validation import Rule
 from loraplex.runtime.values import format_size
 
 _PROMPTS = ("text_input", "input_ids", "messages", "chunks")
 _FOR_CONTROL = ("adapter_id", "lora_name", "adapter_patterns", "tools", "chat_template_kwargs")
-_MAX_PATTERNS, _MAX_PATTERN_LENGTH = 1024, 512
+_PATTERNS = Rule(
+    Annotated[list[Annotated[StrictStr, Field(max_length=512)]], Field(max_length=1024)],
+    "a list of up to 1024 strings, each of up to 512 characters",
+    shows_value=False,
+)
 # For the others it is 1 MiB. The largest are those that may hold pictures.
 _MAX_BYTES = {
     **dict.fromkeys(("messages", "chunks", "image", "control"), 128 * 2**20),
@@ -106,17 +112,10 @@ def _check_size(name: str, size: int) -> None:
 
 
 def read_patterns(value: Any) -> list[str] | None:
+    if value is None:
+        return None
     patterns = parse_json(value, "adapter_patterns") if isinstance(value, str) else value
-    if value is not None and not (
-        isinstance(patterns, list)
-        and len(patterns) <= _MAX_PATTERNS
-        and all(isinstance(x, str) and len(x) <= _MAX_PATTERN_LENGTH for x in patterns)
-    ):
-        raise InvalidArgumentError(
-            f"adapter_patterns must be a list of up to {_MAX_PATTERNS} strings, each of up to "
-            f"{_MAX_PATTERN_LENGTH} characters"
-        )
-    return patterns
+    return _PATTERNS("adapter_patterns", patterns)
 
 
 def _merge_sampling(tensor: str | None, parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -167,7 +167,7 @@ class AdapterLoader:
             return facts | {"warnings": [f"an earlier version is served, because {fault}"]}
         self.cache.reader.check_sizes(stamp)
         config, warnings = self.cache.reader.check_config((source / CONFIG_FILE).read_bytes())
-        facts["rank"] = max([config.rank, *config.rank_pattern.values()])
+        facts["rank"] = config.method.ranks[-1]
         try:
             warnings += self.cache.reader.check_files(source, stamp)
         except InvalidArgumentError as error:

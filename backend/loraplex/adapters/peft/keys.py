@@ -1,12 +1,11 @@
 """Sorts an adapter's tensors by module, whichever trainer named them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 
 import torch
 
-from loraplex.adapters.peft.config import AdapterConfig
 from loraplex.adapters.peft.options import MERGE
 from loraplex.layers.modules import AnyModule, bare_name
 from loraplex.loading.weight_files import UNGATHERED
@@ -15,24 +14,20 @@ from loraplex.runtime.errors import InvalidArgumentError
 
 # What torch.compile, checkpointing and FSDP put into a module's name.
 _HIDDEN_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_NAME = r"(\.(?!weight$|bias$)[^.]+)?"  # the adapter's name, in a raw state dict
-# The endings of keys, and the part of a module that each one means. "base" parts are the
-# model's own parameters, which a tied embedding and head share. "own" parts are copies.
-_ENDINGS = {
-    rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}": "A",
-    rf"lora_B{_NAME}\.weight|lora_embedding_B{_NAME}": "B",
-    rf"lora_B{_NAME}\.bias": "B's bias",
-    rf"lora_magnitude_vector{_NAME}(\.weight)?|m": "magnitude",
-    r"lora_a": "mlx A",
-    r"lora_b": "mlx B",
-    rf"(token_adapter\.)?trainable_tokens_delta{_NAME}": "token rows",
-    rf"modules_to_save{_NAME}\.weight": "own weight",
-    rf"modules_to_save{_NAME}\.bias": "own bias",
-    r"((token_adapter\.)?base_layer|original_module)\.weight": "base weight",
-    r"(base_layer|original_module)\.bias": "base bias",
-    r"weight": "weight",
-    r"bias": "bias",
-}
+ADAPTER_NAME = r"(\.(?!weight$|bias$)[^.]+)?"  # which a raw state dict has in its keys
+# Patterns for the end of a key, each with the part of a module that it means. The first match wins.
+KeyEndings = tuple[tuple[str, str], ...]
+# Those that any method may save. "base" parts are the model's own parameters, which a tied
+# embedding and head share. "own" parts are copies.
+_SHARED_ENDINGS: KeyEndings = (
+    (rf"(token_adapter\.)?trainable_tokens_delta{ADAPTER_NAME}", "token rows"),
+    (rf"modules_to_save{ADAPTER_NAME}\.weight", "own weight"),
+    (rf"modules_to_save{ADAPTER_NAME}\.bias", "own bias"),
+    (r"((token_adapter\.)?base_layer|original_module)\.weight", "base weight"),
+    (r"(base_layer|original_module)\.bias", "base bias"),
+    (r"weight", "weight"),
+    (r"bias", "bias"),
+)
 # What VeLoRA and MonteCLoRA keep for training, and buffers that transformers works out afresh.
 _INERT = re.compile(r"\.(lora_velora_embed|lora_monteclora_sampler|rotary_emb\.inv_freq)(\.|$)")
 _KEY_NAMES = {"A": "lora_A", "B": "lora_B", "B's bias": "lora_B.bias"}
@@ -42,23 +37,29 @@ class SavedTensors:
     """An adapter's tensors. Each is handed out once, so that those left over are known."""
 
     def __init__(
-        self, tensors: Mapping[str, torch.Tensor], config: AdapterConfig, model: ModelSpec
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        model: ModelSpec,
+        endings: KeyEndings,
+        saves: Callable[[str], bool],
+        ties_weights: bool,
     ) -> None:
+        """`saves` says whether a module is in modules_to_save. `endings` are the method's."""
         every: list[AnyModule] = [*model.all_modules, *model.vision_modules]
         modules = {bare_name(module.name): module for module in every}
         self._parts: dict[tuple[str, str], tuple[str, torch.Tensor]] = {}
         self._names: dict[str, str] = {}
         # PEFT ties the head to a saved embedding, and takes the head out of modules_to_save.
-        ties = model.tied_head and config.ties_weights and config.saves(model.embedding.name)
+        ties = model.tied_head and ties_weights and saves(model.embedding.name)
         strays = []
         for key, tensor in tensors.items():
-            name, short_name, part = _split(key)
+            name, short_name, part = _split(key, endings)
             if (module := modules.get(short_name)) is None:
                 if not _INERT.search(key):
                     strays.append(key)
                 continue
             if part in ("weight", "bias"):
-                is_own = config.saves(name) or (ties and module is model.head)
+                is_own = saves(name) or (ties and module is model.head)
                 part = f"{'own' if is_own else 'base'} {part}"
             elif part.startswith("mlx") and tensor.ndim == 2:
                 part, tensor = part[-1], tensor.T
@@ -124,10 +125,10 @@ def not_finite(module: AnyModule) -> InvalidArgumentError:
 
 
 @lru_cache(8192)  # adapters of one model have the same keys
-def _split(key: str) -> tuple[str, str, str]:
+def _split(key: str, endings: KeyEndings) -> tuple[str, str, str]:
     """The module's name, that name without wrappers, and the part."""
     key = _HIDDEN_WRAPPERS.sub("", key)
-    for ending, part in _ENDINGS.items():
+    for ending, part in (*endings, *_SHARED_ENDINGS):
         if match := re.search(rf"\.({ending})$", key):
             name = key[: match.start()].removeprefix("module.").removeprefix("base_model.model.")
             return name, bare_name(name), part

@@ -1,14 +1,21 @@
-"""Refuses a PEFT adapter that is no LoRA, generates no text, or needs altered base weights."""
+"""Reads an adapter's method and task, and refuses those that are not implemented."""
 
 import re
+from typing import Annotated
 
-from loraplex.adapters.peft.options import MERGE, Options
+from pydantic import Field, StrictStr
+
+from loraplex.adapters.peft.methods import METHODS
+from loraplex.adapters.peft.methods.interface import Method
+from loraplex.adapters.peft.options import MERGE, OBJECT, Options
 from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.runtime.validation import Rule
 
+_METHOD_NAME = Rule(
+    Annotated[StrictStr, Field(pattern="^[A-Za-z_][A-Za-z0-9_]*$")], "a name such as LORA"
+)
 # These add tokens or route among adapters, so no merged model equals them.
 _UNMERGEABLE = re.compile(r"PROMPT|PREFIX|P_TUNING|^(CPT|CARTRIDGE|POLY|XLORA)$")
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
-_CONVERTIBLE_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
 # PEFT generates from a causal model under either.
 GENERATING_TASKS = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
 OTHER_TASKS = {
@@ -24,26 +31,24 @@ _HEADLESS = re.compile(r"(?<!Head)(?<!Heads)Model$|Classification$|ForQuestionAn
 _IF_IT_GENERATES = 'If it was trained to generate, set task_type to "CAUSAL_LM" in its config'
 
 
-def check_method(options: Options) -> None:
-    kind = options.take("peft_type", _is_method, "a name such as LORA")
+def read_method(options: Options) -> Method:
+    kind = options.take("peft_type", _METHOD_NAME)
     if kind is None:
         raise InvalidArgumentError(
             "adapter_config.json has no peft_type, so it is not an adapter's config. "
             "Copy the one that PEFT or mlx-lm saved"
         )
-    if kind.upper() != "LORA":
+    if kind.upper() not in METHODS:
+        known = " or ".join(map(repr, METHODS))
         remedy = "Run it with PEFT" if _UNMERGEABLE.search(kind) else MERGE
-        raise InvalidArgumentError(f"its peft_type is {shown(kind)}, not 'LORA'. {remedy}")
-
-
-def _is_method(value: object) -> bool:
-    return isinstance(value, str) and value.isascii() and value.isidentifier()
+        raise InvalidArgumentError(f"its peft_type is {shown(kind)}, not {known}. {remedy}")
+    return METHODS[kind.upper()].from_options(options)
 
 
 def read_task(options: Options) -> str | None:
     task = options.text("task_type")
     # PEFT saves this in place of a task, to say which class to load.
-    origin = options.take("auto_mapping", lambda x: isinstance(x, dict), "an object", {})
+    origin = options.take("auto_mapping", OBJECT, {})
     if not task:
         name, library = str(origin.get("base_model_class")), str(origin.get("parent_library"))
         if library.startswith("transformers.") and _HEADLESS.search(name):
@@ -63,23 +68,3 @@ def read_task(options: Options) -> str | None:
             )
         options.warnings.append(f"its task_type {shown(task)} is unknown, and is taken as unset")
     return task
-
-
-def check_initialisation(options: Options) -> None:
-    init = options.take("init_lora_weights", lambda x: isinstance(x, str | bool), "a name", True)
-    name = init.lower() if isinstance(init, str) else init
-    if name in _PLAIN_INITS:
-        return
-    if name.startswith(_CONVERTIBLE_INITS):
-        cause = (
-            "so it was trained on altered base weights. To convert it, save it with "
-            f"path_initial_model_for_weight_conversion. Or: {MERGE.lower()}"
-        )
-    elif name == "loftq":
-        cause = f"so it was trained on altered base weights. {MERGE}"
-    else:
-        cause = (
-            "which is unknown and may have altered the base weights. "
-            f"If it did not, set it to true. If it did: {MERGE.lower()}"
-        )
-    raise InvalidArgumentError(f"its init_lora_weights is {shown(init)}, {cause}")

@@ -15,9 +15,6 @@ from loraplex.loading.checkpoint import Checkpoint
 from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
 
-# Rows of a base matrix that are widened to fp32 at a time.
-_DORA_ROWS = 1024
-
 
 class LayerChanges:
     def __init__(
@@ -36,46 +33,44 @@ class LayerChanges:
         self.adapted: list[AnyModule] = []
         self.replaced: list[str] = []  # what keeps it from being a sum of deltas
 
-    def take_lora(
+    def take_delta(
         self, module: AnyModule, in_features: int, out_features: int, tied_rank: int | None = None
     ) -> LoraWeights | None:
-        """None if the module is no target.
+        """Returns the module's delta in the back end's dtype, or None if it has none.
 
-        A head that shares the embedding's LoRA is a target if it has tensors. As in PEFT, they have
-        the embedding's `tied_rank`, and the scale is still that of the head's own rank and alpha.
+        `tied_rank` is the embedding's, for a head that shares the embedding's delta.
         """
-        saved, config, name = self._saved, self._config, self._saved.name(module)
-        if config.is_mlx or tied_rank:
-            is_target = saved.peek(module, "A") is not None or saved.peek(module, "B") is not None
-        else:
-            defaults = self._model.default_targets
-            is_target = config.targets(name, defaults) or (
-                name != module.name and config.targets(module.name, defaults)
-            )
-        if not is_target:
+        if not self._is_target(module, by_tensors=self._config.is_mlx or bool(tied_rank)):
             return None
-        rank, scale = config.rank_and_scale(name)
-        rank = tied_rank or rank
-        a = saved.require(module, "A", rank, in_features)
-        b = saved.require(module, "B", out_features, rank)
-        dtype = self._storage_dtype(a.dtype if a.dtype == b.dtype else torch.float32)
-        bias = None
-        if config.lora_bias and module.kind != "embedding":
-            bias = saved.require(module, "B's bias", out_features).to(dtype)
         self.adapted.append(module)
-        if a.dtype != dtype or b.dtype != dtype:
-            a, b = a.to(dtype), b.to(dtype)
-        return LoraWeights(a, b, scale, bias)
+        shape = (out_features, in_features)
+        if (delta := self._config.method.take_delta(self._saved, module, shape, tied_rank)) is None:
+            return None
+        a, b, bias = delta.a, delta.b, delta.bias
+        dtype = self._storage_dtype(a.dtype if a.dtype == b.dtype else torch.float32)
+        if a.dtype == b.dtype == dtype and bias is None:
+            return delta
+        return LoraWeights(
+            a.to(dtype), b.to(dtype), delta.scale, bias if bias is None else bias.to(dtype)
+        )
+
+    def take_gain(
+        self, module: AnyModule, delta: LoraWeights | None, base: Callable[[], torch.Tensor]
+    ) -> torch.Tensor | None:
+        """Returns the factor for each output of a target module, or None if it has none."""
+        method = self._config.method
+        if (gain := method.take_gain(self._saved, module, delta, base)) is not None:
+            self.replaced.append(method.GAIN_NAME)
+        return gain
 
     def add_projection(self, module: Module) -> None:
         self._drop_base_copy(module)
-        lora = self.take_lora(module, module.in_features, module.out_features)
-        gain = None
-        if lora is not None:
+        delta, gain = self.take_delta(module, module.in_features, module.out_features), None
+        if delta is not None:
             self.features |= Feature.PROJECTIONS
-            self.add_delta(module, lora)
-            if self._config.dora:
-                gain = self.dora_gain(module, lora, self._base().weight(module))
+            self.add_delta(module, delta)
+        if module in self.adapted[-1:]:
+            gain = self.take_gain(module, delta, lambda: self._base().weight(module))
         # y = W x + b before this, and must become gain * (W x + delta) + the adapter's b.
         bias = old = None
         if module.has_bias:
@@ -84,7 +79,8 @@ class LayerChanges:
                 old = self._base().bias(module)
         if gain is None and (bias is None or old is None or torch.equal(bias.float(), old.float())):
             return
-        self.replaced.append("uses DoRA" if gain is not None else "replaces biases")
+        if gain is None:
+            self.replaced.append("replaces biases")
         self.features |= Feature.RESCALED
         gain = torch.ones(module.out_features) if gain is None else gain
         shift = 0 * gain if old is None else (old if bias is None else bias) - gain * old
@@ -120,22 +116,18 @@ class LayerChanges:
         for target, (start, end) in _spans(module):
             self.affines[target] = affine[:, start:end]
 
-    def dora_gain(self, module: AnyModule, lora: LoraWeights, weight: torch.Tensor) -> torch.Tensor:
-        """Each output's magnitude over the length of its row in W + scale * B A."""
-        magnitude = self._saved.require(module, "magnitude", len(weight))
-        if self._config.is_mlx and module.kind == "embedding":
-            raise InvalidArgumentError("mlx-lm's DoRA on the embedding is not implemented")
-        a, blocks = (
-            lora.a.float(),
-            zip(*(x.split(_DORA_ROWS) for x in (weight, lora.b)), strict=True),
-        )
-        lengths = [(w.float() + lora.scale * (b.float() @ a)).norm(dim=1) for w, b in blocks]
-        return magnitude.float() / torch.cat(lengths)
-
     def take_parameter(self, module: AnyModule, kind: str, *shape: int) -> torch.Tensor | None:
         """PEFT may save the base's beside its own copy, which is then the one that it runs."""
         own, base = (self._saved.take(module, f"{x} {kind}", *shape) for x in ("own", "base"))
         return base if own is None else own
+
+    def _is_target(self, module: AnyModule, *, by_tensors: bool) -> bool:
+        if by_tensors:
+            return any(self._saved.peek(module, part) is not None for part in ("A", "B"))
+        name, defaults = self._saved.name(module), self._model.default_targets
+        return self._config.targets(name, defaults) or (
+            name != module.name and self._config.targets(module.name, defaults)
+        )
 
     def _drop_base_copy(self, module: Module) -> None:
         """A whole model's state dict has each base matrix beside its LoRA."""

@@ -1,12 +1,19 @@
 """Classes the keys of adapter_config.json: obeyed, known to change nothing, or refused by name."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import StrictStr
 
 from loraplex.runtime.errors import InvalidArgumentError, shown
+from loraplex.runtime.validation import ListOf, Rule
 
 MERGE = "Merge it into the base model and serve that"
+
+OBJECT = Rule(dict[str, Any], "an object")
+STRINGS = Rule(ListOf[StrictStr], "module names")
+_TEXT, _FLAG = Rule(StrictStr, "a string"), Rule(Literal[True, False], "true or false")
 
 # The newest PEFT whose options are all classed. A test compares them with the installed one's.
 CLASSED_PEFT = (0, 22)
@@ -53,31 +60,29 @@ class Options:
     """Hands out each option once, so that what nobody took is known. Null means unset."""
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
-        self._raw = raw
+        self.raw = raw
         self._left = {name: value for name, value in raw.items() if value is not None}
         self.warnings: list[str] = []
 
-    def take(
-        self, name: str, check: Callable[[Any], bool], wanted: str, default: Any = None
-    ) -> Any:
-        value = self._left.pop(name, default)
-        if value is not None and not check(value):
-            raise InvalidArgumentError(
-                f"{name} must be {wanted}, not {shown(value)}. Correct adapter_config.json"
-            )
-        return value
+    def take(self, name: str, rule: Rule, default: Any = None) -> Any:
+        if name not in self._left:
+            return default
+        try:
+            return rule(name, self._left.pop(name))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{error}. Correct adapter_config.json") from None
 
     def text(self, name: str, default: str | None = None) -> Any:
-        return self.take(name, lambda value: isinstance(value, str), "a string", default)
+        return self.take(name, _TEXT, default)
 
     def flag(self, name: str) -> bool:
-        return bool(self.take(name, lambda value: value in (True, False), "true or false", False))
+        return bool(self.take(name, _FLAG, False))
 
     def left_on(self) -> list[str]:
         return [name for name in self._left if name not in HARMLESS and _is_on(self._left[name])]
 
     def spell(self, names: list[str]) -> str:
-        listed = ", ".join(f"{shown(name)[1:-1]}={shown(self._raw[name])}" for name in names[:5])
+        listed = ", ".join(f"{shown(name)[1:-1]}={shown(self.raw[name])}" for name in names[:5])
         return listed + f" and {len(names) - 5} more" * (len(names) > 5)
 
     def drop_the_rest(self) -> None:
@@ -89,7 +94,7 @@ class Options:
                 f"it sets {self.spell(refused)}, which is not implemented. {MERGE}"
             )
         # A variant's settings are saved with their defaults, even when the variant is off.
-        off = [name for name in self._raw if _SWITCH.search(name) and not _is_on(self._raw[name])]
+        off = [name for name in self.raw if _SWITCH.search(name) and not _is_on(self.raw[name])]
         idle = {_SWITCH.sub("", name) for name in off} - {"lora"}
         unknown = [n for n in names if not _NOTE.search(n) and n.partition("_")[0] not in idle]
         is_newer = tuple(map(int, re.findall(r"\d{1,9}", version)[:2])) > CLASSED_PEFT

@@ -159,7 +159,8 @@ class AdapterReader:
             refuse_text_placeholders(folder, "its")
         with self.kernels.spare_cores(1), file_bytes(folder / stamp.weights_file) as data:
             digest = content_digest({CONFIG_FILE: source, "weights": data.numpy(), **texts})
-            saved = SavedTensors(parse_tensors(stamp.weights_file, data), config, self.model)
+            tensors, endings = parse_tensors(stamp.weights_file, data), config.method.KEY_ENDINGS
+            saved = SavedTensors(tensors, self.model, endings, config.saves, config.ties_weights)
             return self._build(digest, config, saved, texts, warnings)
 
     def _build(

@@ -1,7 +1,8 @@
 """An adapter's changes to a vision tower and its connector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -52,7 +53,7 @@ def read_tower_edit(
                     f"it has a LoRA on {module.name}, and in a vision tower only linear modules "
                     "are implemented. Train it without that target"
                 )
-        elif lora := layers.take_lora(
+        elif lora := layers.take_delta(
             module, module.shapes["weight"][1], module.shapes["weight"][0]
         ):
             if config.invocation:
@@ -62,9 +63,17 @@ def read_tower_edit(
                 )
             bias = None if lora.bias is None else own(lora.bias)
             deltas[module.name] = replace(lora, a=own(lora.a), b=own(lora.b), bias=bias)
-            if config.dora:
-                layers.replaced.append("uses DoRA")
-                name = module.parameter("weight")
-                weight = parameters.get(name, base().read(name, *module.shapes["weight"]))
-                gains[module.name] = own(layers.dora_gain(module, lora, weight))
+            name = module.parameter("weight")
+            read = partial(_weight, name, module.shapes["weight"], parameters, base)
+            if (gain := layers.take_gain(module, lora, read)) is not None:
+                gains[module.name] = own(gain)
     return TowerEdit(deltas, gains, parameters) if deltas or parameters else None
+
+
+def _weight(
+    name: str,
+    shape: tuple[int, ...],
+    replaced: Mapping[str, torch.Tensor],
+    base: Callable[[], Checkpoint],
+) -> torch.Tensor:
+    return replaced[name] if name in replaced else base().read(name, *shape)

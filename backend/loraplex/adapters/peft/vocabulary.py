@@ -8,7 +8,6 @@ import torch
 from loraplex.adapters.peft.config import AdapterConfig
 from loraplex.adapters.peft.keys import SavedTensors
 from loraplex.adapters.peft.layers import LayerChanges, equal_values
-from loraplex.kernels.tiling import LoraWeights
 from loraplex.layers.adaptation import EmbeddingDelta, Feature, TableEdit
 from loraplex.layers.lm_head import norming_gain
 from loraplex.layers.modules import Module
@@ -132,24 +131,21 @@ class VocabularyChanges:
     def _add_loras(self) -> None:
         config, layers, hidden = self._config, self._layers, self._model.hidden_size
         embedding, head = self._model.embedding, self._model.head._replace(widths=(self.size,))
-        lookup = layers.take_lora(embedding, self.size, hidden)
+        lookup = layers.take_delta(embedding, self.size, hidden)
         if lookup is not None:
             if config.invocation:
                 raise InvalidArgumentError(
                     "it is an activated LoRA on the embedding, which PEFT refuses too. "
                     "Train it without that target"
                 )
-            gain = None
-            if config.dora:
-                layers.replaced.append("uses DoRA")
-                gain = layers.dora_gain(embedding, lookup, self._weight(embedding).T)
+            gain = layers.take_gain(embedding, lookup, lambda: self._weight(embedding).T)
             delta = EmbeddingDelta(lookup.a.T, lookup.b.T, lookup.scale, gain)
             self.embedding = replace(self.embedding or TableEdit(), deltas=(delta,))
 
         shared = lookup if self._model.tied_head and (config.ties_lora or config.is_mlx) else None
-        lora = layers.take_lora(head, hidden, self.size, len(shared.a) if shared else None)
+        lora = layers.take_delta(head, hidden, self.size, len(shared.a) if shared else None)
         if lora is None and shared is not None:
-            lora = LoraWeights(shared.b.T, shared.a.T, config.rank_and_scale(head.name)[1])
+            lora = config.method.tied_delta(shared, head.name)
         elif lora and shared and not equal_values(lora.a, shared.b.T):
             # On a half-precision base, PEFT's cast of the adapter to fp32 breaks the tie.
             self.warnings = (
@@ -160,7 +156,6 @@ class VocabularyChanges:
             self._refuse_if_normed(head)
             layers.features |= Feature.HEAD
             layers.add_delta(head, lora)
-            if config.dora:
-                layers.replaced.append("uses DoRA")
-                gain = layers.dora_gain(head, lora, self._weight(self._model.head))
+            gain = layers.take_gain(head, lora, lambda: self._weight(self._model.head))
+            if gain is not None:
                 layers.add_affine(head, gain, 0 * gain)

@@ -14,7 +14,7 @@ from loraplex.launch.cli import main
 from loraplex.launch.server_options import ServerOptions
 from loraplex_client import InvalidArgumentError
 from loraplex_client.gateway.access import Keys
-from loraplex_client.gateway.command import GatewayOptions
+from loraplex_client.gateway.options import GatewayOptions
 from loraplex_client.uploads import is_uploadable
 from tests.support.engines import GREEDY
 from tests.support.server import Server, wait_for

@@ -11,8 +11,8 @@ import pytest
 from loraplex_client import InvalidArgumentError
 from loraplex_client.gateway import completions, offload, upstream, wire
 from loraplex_client.gateway.app import make_app
-from loraplex_client.gateway.command import GatewayOptions
 from loraplex_client.gateway.offsets import Offsets
+from loraplex_client.gateway.options import GatewayOptions
 from loraplex_client.http_transport import _Body
 
 SCORE = {"logprob": -1.0, "rank": 1, "decoded_token": "a"}

@@ -13,7 +13,7 @@ import pytest
 from loraplex.adapters.peft.files import EMBEDDER_FILE
 from loraplex_client.gateway import uploads, wire
 from loraplex_client.gateway.app import Gateway
-from loraplex_client.gateway.command import GatewayOptions
+from loraplex_client.gateway.options import GatewayOptions
 from loraplex_client.uploads import is_uploadable
 
 # Replaces team/a as on NFS, and dies just before the rename with that number.

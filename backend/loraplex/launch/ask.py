@@ -14,7 +14,7 @@ from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.runtime.parsing import parse_object
 from loraplex.runtime.values import format_size
 from loraplex_client import Client
-from loraplex_client.gateway.command import KEY_VARIABLES
+from loraplex_client.gateway.options import KEY_VARIABLES
 from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL
 from loraplex_client.uploads import push_adapter, remove_adapter
 

@@ -2,7 +2,7 @@
 
 import re
 
-from loraplex_client.gateway.command import bracketed
+from loraplex_client.gateway.options import bracketed
 from loraplex_client.inputs import is_loopback
 
 # Containers 25.07 and 25.08 closed remote code execution in the Python backend (CVE-2025-23319,

@@ -9,7 +9,8 @@ from dataclasses import asdict
 from loraplex.launch.children import dying_with_parent
 from loraplex.launch.probe import Probe
 from loraplex_client import LoraplexError
-from loraplex_client.gateway.command import GatewayOptions, run
+from loraplex_client.gateway.command import run
+from loraplex_client.gateway.options import GatewayOptions
 
 _START_SECONDS = 60
 

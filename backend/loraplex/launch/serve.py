@@ -18,7 +18,8 @@ from loraplex.loading.download import locate_model
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, shortage_remedy
 from loraplex.runtime.values import SIZE
 from loraplex_client.gateway.access import Keys
-from loraplex_client.gateway.command import GatewayOptions, listen
+from loraplex_client.gateway.command import listen
+from loraplex_client.gateway.options import GatewayOptions
 
 
 def serve(models: Sequence[TritonModel], server: ServerOptions, *, verbose: bool) -> None:

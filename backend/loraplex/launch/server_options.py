@@ -10,7 +10,7 @@ from pydantic import StrictBool, StrictInt, StrictStr
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.validation import Rule
 from loraplex.runtime.values import SIZE
-from loraplex_client.gateway.command import KEY_VARIABLES, bracketed
+from loraplex_client.gateway.options import KEY_VARIABLES, bracketed
 from loraplex_client.inputs import is_loopback
 
 _RULES: dict[type, Rule] = {

@@ -18,7 +18,7 @@ from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.triton_process import TritonProcess
 from loraplex.runtime.errors import LoraplexError
 from loraplex.runtime.status import Order
-from loraplex_client.gateway.command import GatewayOptions, bracketed
+from loraplex_client.gateway.options import GatewayOptions, bracketed
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The waits before each restart. Running this long without a failure starts them over.

@@ -88,14 +88,11 @@ def real(low: float, high: float, *, above: bool = False) -> Rule:
     return Rule(Annotated[float, bounds, BeforeValidator(to_number)], f"a number {span}")
 
 
-def _text(most: int) -> Any:
-    return Annotated[StrictStr, Field(min_length=1, max_length=most)]
-
-
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+_ShortText = Annotated[StrictStr, Field(min_length=1, max_length=_MAX_STRING_LENGTH)]
 _WORDS = {"true": True, "1": True, "false": False, "0": False}
 boolean = Rule(
     Annotated[StrictBool, BeforeValidator(lambda x: _WORDS.get(str(x).lower()))], "true or false"
@@ -107,14 +104,16 @@ salt = Rule(
 )
 strings = Rule(
     Annotated[
-        tuple[_text(_MAX_STRING_LENGTH), ...],
+        tuple[_ShortText, ...],
         Field(max_length=_MAX_STRINGS),
         BeforeValidator(_as_list),
     ],
     f"a string of 1 to {_MAX_STRING_LENGTH} characters, or a list of up to {_MAX_STRINGS} of them",
 )
 grammar_text = Rule(
-    _text(_MAX_GRAMMAR), f"text of 1 to {_MAX_GRAMMAR} characters", shows_value=False
+    Annotated[StrictStr, Field(min_length=1, max_length=_MAX_GRAMMAR)],
+    f"text of 1 to {_MAX_GRAMMAR} characters",
+    shows_value=False,
 )
 _SEQUENCES = Rule(list[Any], "a list of lists of ids")
 _SEQUENCE = Rule(

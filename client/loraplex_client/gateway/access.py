@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loraplex_client.errors import InvalidArgumentError
-from loraplex_client.gateway.command import GatewayOptions
+from loraplex_client.gateway.options import GatewayOptions
 
 log = logging.getLogger(__name__)
 

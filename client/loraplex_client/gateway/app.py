@@ -19,7 +19,7 @@ from loraplex_client import inputs
 from loraplex_client.errors import InvalidArgumentError, LoraplexError, UnavailableError
 from loraplex_client.gateway import completions, fields, metrics, offload, uploads
 from loraplex_client.gateway.access import Caller, Keys
-from loraplex_client.gateway.command import GatewayOptions, bracketed
+from loraplex_client.gateway.options import GatewayOptions, bracketed
 from loraplex_client.gateway.upstream import Target, Upstream
 from loraplex_client.gateway.wire import Answer, bounded, error_response, json_response, read_body
 

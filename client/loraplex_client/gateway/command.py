@@ -5,30 +5,13 @@ import gc
 import os
 import socket
 import sys
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from loraplex_client.errors import InvalidArgumentError, LoraplexError
+from loraplex_client.gateway.options import KEY_VARIABLES, GatewayOptions, bracketed
 from loraplex_client.inputs import DEFAULT_URL, is_loopback, split_url
-
-# Unlike a flag, a variable does not show in the list of processes.
-KEY_VARIABLES = {"api_key": "LORAPLEX_API_KEY", "admin_key": "LORAPLEX_ADMIN_KEY"}
-
-
-@dataclass(frozen=True)
-class GatewayOptions:
-    url: str = DEFAULT_URL
-    host: str = "127.0.0.1"
-    openai_port: int = 9000
-    metrics_url: str | None = None
-    api_key: str | None = field(default=None, repr=False)
-    keys: str | None = None
-    allowed_origins: str = ""
-    # Only `serve` gives these, since it shares a file system with the engines.
-    admin_key: str | None = field(default=None, repr=False)
-    adapter_folders: dict[str, str] = field(default_factory=dict)  # by model
-    max_upload: int = 2**31
 
 
 def add_access_flags(parser: argparse.ArgumentParser) -> None:
@@ -100,10 +83,6 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
     return listener
-
-
-def bracketed(host: str) -> str:
-    return f"[{host}]" if ":" in host else host
 
 
 def main() -> int:

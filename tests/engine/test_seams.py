@@ -55,7 +55,7 @@ def test_requests_with_different_heads_share_a_step(tiny):
 
 
 class OutputScaling(Method):
-    """IA3, where it has no feedforward_modules."""
+    """IA3, where it has no feedforward_modules and its targets have no bias."""
 
     KEY_ENDINGS = (("ia3_l", "gain"),)
 
@@ -67,7 +67,8 @@ class OutputScaling(Method):
         return saved.require(module, "gain", module.out_features, 1)[:, 0].float()
 
 
-def test_a_new_peft_method_shares_a_batch(tiny, tmp_path, monkeypatch):
+def test_a_new_peft_method_shares_a_batch(zoo, tmp_path, monkeypatch):
+    tiny = zoo["mistral"]
     monkeypatch.setitem(METHODS, "IA3", OutputScaling)
     config = peft.IA3Config(
         target_modules=["k_proj", "up_proj"], feedforward_modules=[], init_ia3_weights=False

@@ -85,7 +85,7 @@ def test_a_slow_listing_does_not_hold_up_the_start(monkeypatch, caplog):
     monkeypatch.setattr(adapter_check, "_WAIT_SECONDS", 0)
     adapter_check.AdapterCheck(Many(None, (), ()), None, 1).warn()
     assert not warnings(caplog)
-    late = [thread for thread in threading.enumerate() if thread.name == "loraplex-survey"]
+    late = [thread for thread in threading.enumerate() if thread.name == "loraplex-adapter-check"]
     listed.set()
     for thread in late:
         thread.join()

@@ -56,7 +56,7 @@ def test_programs(documented, program):
 
 
 def test_every_link_between_pages_leads_somewhere():
-    for page in [Path("README.md"), *Path("docs").glob("*.md")]:
+    for page in [Path("README.md"), *Path("docs").rglob("*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)

@@ -151,8 +151,6 @@ def _check_calls(calls: Any, label: str) -> None:
 def _read_image(part: Mapping[str, Any], label: str) -> Chunk:
     """OpenAI's spelling, or transformers'."""
     url = part.get("image_url") or part.get("url") or part.get("image")
-    if isinstance(url, Mapping) and url.get("detail") == "low":
-        raise InvalidArgumentError(f"{label} has a detail of low, but its processor sets the size")
     url = url.get("url") if isinstance(url, Mapping) else url
     kind, comma, data = url.partition(",") if isinstance(url, str) else ("", "", "")
     if not comma or not kind.lower().startswith("data:") or not kind.lower().endswith(";base64"):

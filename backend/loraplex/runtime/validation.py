@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, TypeVar
 
-from pydantic import FailFast, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.parsing import require_utf8
 
 T = TypeVar("T")
 # Left to itself, pydantic would describe each of a million bad items.
-ListOf = Annotated[list[T], FailFast()]
+ListOf = Annotated[list[T], Field(fail_fast=True)]
 
 
 @dataclass(frozen=True, eq=False)

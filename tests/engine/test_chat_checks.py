@@ -55,9 +55,6 @@ def through_gateway(**body):
         (TWO_ROLES, {"messages": [{"role": "Human", "content": "a"}]}, "the role 'Human'"),
         (FIRST_SYSTEM, {"messages": [SYSTEM, USER, SYSTEM | {"content": "4"}]}, r"messages\[2\]"),
         (FULL, {"messages": [CALLER | {"tool_calls": [CALL] * 2}]}, r"tool_calls\[1\]"),
-        (FULL, {"chat_template_kwargs": {"thinking": False}}, "'thinking', which this chat"),
-        (FULL, {"chat_template_kwargs": {"mood": "a"}}, "'mood', which this chat"),
-        (FULL, {"chat_template_kwargs": {"content": "a"}}, "'content', which this chat"),
         (FULL, {"messages": [USER | {"weight": 2}]}, r"messages\[0\] has the field 'weight'"),
         (FULL, {"messages": [CALLER | {"tool_calls": [{}]}]}, "each with a function's name"),
         (
@@ -80,7 +77,7 @@ def test_a_forced_call_needs_no_template_for_tools(render):
 def test_what_a_template_leaves_out_by_design_is_accepted(render):
     thought = {"role": "assistant", "content": "hm</think>yes", "reasoning_content": "hm"}
     messages = [SYSTEM, USER | {"mood": "!", "note": None}, thought, USER, CALLER, RESULT]
-    text = render(FULL, messages, chat_template_kwargs={"enable_thinking": True})
+    text = render(FULL, messages, chat_template_kwargs={"enable_thinking": True, "unread": 1})
     assert text == "42;42!;yes;42;call now;42; weight"
     assert "2" in render("{{ messages | tojson }}", [{"role": "user", "content": "a", "n": 2}])
 

@@ -35,10 +35,11 @@ def rounded_judge(tiny, folder):
     ids=str,
 )
 def test_int8_equals_peft_on_the_rounded_model(zoo, tmp_path, family, settings):
-    tiny, count = zoo[family], 2 if "kernels" in settings and DEVICE == "cpu" else 12
+    tiny, is_interpreted = zoo[family], "kernels" in settings and DEVICE == "cpu"
+    count, gap = (2, 0) if is_interpreted else (12, 2)
     requests = [greedy(random_prompt(21), name, count) for name in ("full", None, "q-v")]
     with make_engine(tiny, quantize="int8", **settings) as engine:
-        check_staggered(engine, rounded_judge(tiny, tmp_path), requests)
+        check_staggered(engine, rounded_judge(tiny, tmp_path), requests, gap)
         with pytest.raises(AssertionError):
             check_staggered(engine, tiny.judge, requests[:1])
 

@@ -263,7 +263,7 @@ def test_images_take_the_place_of_their_placeholders(ask, vision_zoo):
         ({"n": "many"}, {}, "INVALID_ARG: n must be"),
         ({"max_tokens": 10_000}, {}, "INVALID_ARG: .*context"),
         ({"best_of": 4, "n": 2}, {}, "INVALID_ARG: best_of is implemented only as 2"),
-        ({"skip_special_tokens": False}, {}, "INVALID_ARG: skip_special_tokens is implemented"),
+        ({"skip_special_tokens": "no"}, {}, "INVALID_ARG: skip_special_tokens must be true or"),
         ({"allowed_token_ids": [5]}, {}, "INVALID_ARG: unknown sampling key 'allowed_token_ids'"),
         ({"guided_decoding": "{"}, {}, "INVALID_ARG: guided_decoding is not valid JSON"),
         ({"guided_decoding": {"grammar": "a"}}, {}, "INVALID_ARG: 'grammar' in guided_decoding"),

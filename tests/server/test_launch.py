@@ -31,7 +31,7 @@ def test_serve_prints_progress_and_one_line_that_works(server):
     *progress, last = lines[: 1 + [line.startswith("Ready") for line in lines].index(True)]
     assert "loading weights" in progress
     assert len(progress) < 8
-    words = shlex.split(last.removeprefix("Ready. Try: loraplex "))
+    words = shlex.split(last.partition(". Try: loraplex ")[2])
     assert subprocess.run([*LORAPLEX, *words], capture_output=True, check=True).stdout
 
 

@@ -95,7 +95,7 @@ CHAT_FIELDS = SHARED | {
     "messages.content.file": (REFUSED, {"file_id": "1"}, TEXT),
     "messages.content.image_url": (OBEYED, {"url": "data:,"}, message(content=[IMAGE])),
     "messages.content.image_url.url": (OBEYED, "data:,", message(content=[IMAGE])),
-    "messages.content.image_url.detail": (REFUSED, "low", message(content=[IMAGE])),
+    "messages.content.image_url.detail": (INERT, "low", message(content=[IMAGE])),
     "messages.tool_calls": (OBEYED, [CALL]),
     "messages.tool_calls.id": (OBEYED, "2", CALLER),
     "messages.tool_calls.type": (REFUSED, "custom", CALLER),

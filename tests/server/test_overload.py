@@ -25,7 +25,8 @@ def narrow(tiny):
 
 @pytest.fixture(scope="module")
 def pair(tiny):
-    flags = ["--instances=2", "--max-running=1", "--max-queue=1", "--max-batch-tokens=1"]
+    """With a queue of 1, an idle instance would count as full while it tokenised a request."""
+    flags = ["--instances=2", "--max-running=1", "--max-queue=2", "--max-batch-tokens=1"]
     with Server.serve(tiny, *flags, "--memory=16MiB") as server:
         yield server
 
@@ -121,7 +122,7 @@ def test_work_goes_to_the_instance_that_has_room(pair):
 def test_an_instance_with_a_full_queue_gives_way_to_one_with_more_work(pair):
     wait_for(lambda: state(pair) == (0, 0))
     with contextlib.ExitStack() as stack:
-        for n, expected in [(128, (1, 0)), (60, (2, 0)), (1, (2, 1)), (1, (2, 2))]:
+        for n, expected in [(128, (1, 0)), (60, (2, 0)), *((1, (2, i)) for i in (1, 2, 3))]:
             stack.enter_context(pair.raw_post("/v1/completions", ENDLESS | {"n": n}))
             wait_for(lambda expected=expected: state(pair) == expected)
 

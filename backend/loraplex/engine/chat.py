@@ -84,8 +84,6 @@ def _turns(
     """Baichuan's format. As in its publisher's code, a last assistant's turn is continued."""
     if request.tools or any(message.get("tool_calls") for message in chat):
         raise InvalidArgumentError("this model's chat format has no tools: set --chat-template")
-    if request.chat_template_kwargs:
-        raise InvalidArgumentError("this model has no chat template to read chat_template_kwargs")
     refuse_fields(chat)
     for index, message in enumerate(chat):
         role = message["role"]

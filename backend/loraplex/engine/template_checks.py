@@ -45,17 +45,10 @@ def render_whole(tokenizer: Tokenizer, chat: Chat, request: Request) -> str:
             "tools would be ignored, because this chat template never shows them to the model. "
             f"Leave them out, force a call with tool_choice, {_REMEDY}"
         )
-    extra = {name for message in chat for name in message} - _STANDARD_FIELDS
-    if variables or extra:
-        names = sandbox.names_in(_chosen_template(tokenizer, tools))
-        for name in variables or ():
-            if name not in names.variables:
-                raise InvalidArgumentError(
-                    f"chat_template_kwargs has {shown(name)}, which this chat template never "
-                    "reads. Leave it out"
-                )
+    if extra := {name for message in chat for name in message} - _STANDARD_FIELDS:
+        unread = extra - sandbox.words_in(_chosen_template(tokenizer, tools))
         # A template that prints a whole message reads its fields without naming them.
-        if (unread := extra - names.words) and attempt(_without(chat, unread), tools) == text:
+        if unread and attempt(_without(chat, unread), tools) == text:
             refuse_fields(chat, unread)
 
     if [message["role"] for message in chat] == ["user"]:

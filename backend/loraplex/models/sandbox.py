@@ -14,7 +14,7 @@ import subprocess
 import sys
 import time
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 
@@ -31,25 +31,19 @@ _idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue()
 _banned: dict[int, float] = {}  # until when, by the template's hash
 
 
-class Names(NamedTuple):
-    """What a template's code mentions."""
-
-    variables: frozenset[str]
-    words: frozenset[str]  # those, and the attributes and strings by which it may read a field
-
-
 def render(template: str, messages: Any, tools: Any, variables: dict[str, Any]) -> str:
     """Safe to call from any thread."""
     return _ask(template, messages, tools, variables)
 
 
 @lru_cache(32)
-def names_in(template: str) -> Names:
-    return Names(*map(frozenset, _ask(template)))
+def words_in(template: str) -> frozenset[str]:
+    """The names and strings in a template's code, by which it may read a message's field."""
+    return frozenset(_ask(template))
 
 
 def _ask(template: str, *chat: Any) -> Any:
-    """The text of the chat or, with no chat, the template's names."""
+    """The text of the chat or, with no chat, the template's words."""
     if _banned.get(hash(template), 0) > time.monotonic():
         raise InvalidArgumentError(_OVERRAN)
     try:
@@ -127,16 +121,10 @@ def _apply(bare: Any, template: str, messages: Any, tools: Any, variables: dict[
     return text
 
 
-def _scan(template: str) -> tuple[list[str], list[str]]:
+def _scan(template: str) -> list[str]:
     """By Jinja's lexer, which unlike its parser needs none of transformers' extensions."""
-    variables, words, previous = set(), set(), ""
-    for _, kind, text in jinja2.Environment().lex(template):
-        if kind == "name" and previous != ".":
-            variables.add(text)
-        if kind in ("name", "string"):
-            words.add(text.strip("'\""))
-        previous = previous if kind == "whitespace" else text
-    return [*variables], [*words]
+    tokens = jinja2.Environment().lex(template)
+    return [*{text.strip("'\"") for _, kind, text in tokens if kind in ("name", "string")}]
 
 
 if __name__ == "__main__":

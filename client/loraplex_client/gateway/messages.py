@@ -112,8 +112,7 @@ def _read_part(part: Body) -> Json:
         if isinstance(url := part.take("image_url", str, dict), dict):
             image = Body(url, f"{part.path}.image_url")
             url = image.take("url", str, required=True)
-            # The model's processor sets the resolution, and never lowers it on request.
-            image.finish(neutral={"detail": ("auto", "high", "original")})
+            image.finish(("detail",))  # only a hint: the model's processor sets the resolution
         read |= {"image_url": url} if url else {}
     else:
         raise part.error("type", f"must be text, image_url or refusal, not {kind[:40]!r}")

@@ -14,7 +14,7 @@ import transformers
 from benchmarks.gpu_kernels import bandwidth
 from benchmarks.random_adapters import link_adapter, write_adapter
 from loraplex import Engine, Request, Settings
-from loraplex.models.native import read_spec
+from loraplex.models.choice import read_spec
 from tests.support.tiny import save_tokenizer
 
 PROMPT_TOKENS, NEW_TOKENS, NUM_ADAPTERS = 64, 64, 64

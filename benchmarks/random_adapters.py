@@ -7,7 +7,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from loraplex.models.native import read_spec
+from loraplex.models.choice import read_spec
 
 _read_spec = cache(read_spec)
 

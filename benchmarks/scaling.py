@@ -8,7 +8,7 @@ from benchmarks import machine, workload
 from benchmarks.workload import MIXES, MODEL, PROMPT_TOKENS
 from examples.local_server import local_server
 from loraplex.loading.download import locate_model
-from loraplex.models.native import read_spec
+from loraplex.models.choice import read_spec
 
 # name: the model, times the requests, times the prompt length
 CASES = {

@@ -14,7 +14,7 @@ from benchmarks import machine, peers, workload
 from benchmarks.workload import MIXES, MODEL, Timer
 from examples.local_server import local_server
 from loraplex.loading.download import locate_model
-from loraplex.models.native import read_spec
+from loraplex.models.choice import read_spec
 from loraplex_client import Client
 
 OURS, INT8, LIMIT = "Loraplex", "Loraplex int8", "the machine's limit"

@@ -13,7 +13,7 @@ from loraplex.layers.sharding import Group, Shard
 from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.formats import choose_format
 from loraplex.loading.weights import CheckpointLoader
-from loraplex.models.native import read_spec
+from loraplex.models.choice import read_spec
 from loraplex.runner.rank import Rank
 from loraplex.runner.resources import choose_kernels
 
@@ -71,7 +71,9 @@ def load_on_meta(model, quantize=None):
         checkpoint, kernels, shard, group, choose_format(quantize, None), None
     )
     pool = Pool(spec.page_shape(shard, kernels.dtype), 500, kernels.device)
-    return Rank(spec, shard, group, kernels, loader.load_model(), 0, pool), checkpoint
+    return Rank(
+        spec, shard, group, kernels, loader.load_model().model, 0, pool, checkpoint
+    ), checkpoint
 
 
 def step_until(engine, condition):

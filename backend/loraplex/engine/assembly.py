@@ -22,7 +22,7 @@ from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.layers.sharding import Group
 from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.download import locate_model
-from loraplex.models.native import read_spec
+from loraplex.models.choice import read_spec
 from loraplex.models.spec import ModelSpec
 from loraplex.multimodal.encoder import Encoder
 from loraplex.multimodal.tower import Tower
@@ -67,17 +67,20 @@ def assemble(
     plan = RankPlan(settings, spec, shards[0], devices, sharers)
     folder = locate_model(settings.model)
     checkpoint = Checkpoint(folder, spec)
-    text = TextRules.read(folder, settings.chat_template)
+    text = TextRules.read(folder, settings.chat_template, settings.trust_remote_code)
     # First, since the pool takes what is then left of a GPU.
     tower = _load_tower(plan, checkpoint) if spec.vision else None
     runner = _load(plan, folder, checkpoint)
-    kernels = runner.rank.kernels
+    kernels, spec = runner.rank.kernels, runner.rank.spec
+    if spec.state and (settings.prefix_cache == "on" or settings.draft_tokens):
+        log.warning("the prefix cache and drafts are off, because the model runs by sequence")
+        settings = replace(settings, prefix_cache="off", draft_tokens=None)
 
     reader = AdapterReader(
         settings.model,
         spec,
         shards,
-        lambda: checkpoint,
+        lambda: runner.rank.base,
         kernels,
         TextReader(folder, text),
         runner.adopt,
@@ -90,10 +93,10 @@ def assemble(
 
     image_bytes = resources.image_cache_bytes(settings, plan.device) // sharers
     encoder = Encoder(tower, kernels, plan.threads, image_bytes, is_busy) if tower else None
-    capacity = Capacity(spec.context_length, runner.num_pages, runner.pool.page.num_bytes)
-    intake = Intake(
-        settings, capacity, spec.vocab_size, text, adapters, encoder, kernels, plan.threads
-    )
+    page_bytes = runner.pool.page.num_bytes
+    state_pages = -(-spec.state.fixed_bytes // page_bytes) if spec.state else 0
+    capacity = Capacity(spec.context_length, runner.num_pages, page_bytes, state_pages)
+    intake = Intake(settings, capacity, spec, text, adapters, encoder, kernels, plan.threads)
     scheduler = _make_scheduler(settings, spec, runner)
     return Assembly(settings, spec, runner, intake, scheduler, plan.threads)
 

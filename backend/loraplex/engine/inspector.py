@@ -80,6 +80,7 @@ class Inspector:
         return {
             "model": parts.settings.model,
             "family": parts.spec.family,
+            "model_impl": parts.spec.implementation,
             "context_length": parts.spec.context_length,
             "vocab_size": parts.spec.vocab_size,
             "has_chat_template": text.can_chat,

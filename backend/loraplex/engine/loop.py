@@ -80,7 +80,6 @@ class EngineLoop:
     """Any thread may call the public methods. The private ones run on the thread that steps."""
 
     def __init__(self, settings: Settings, device: str, sharers: int) -> None:
-        self._settings = settings
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._states: dict[Request, RequestState] = {}
         self._samples: dict[Sequence, Sample] = {}  # those in the scheduler
@@ -93,7 +92,7 @@ class EngineLoop:
             is_busy=lambda: bool(self._samples),
         )
         self._intake, self._scheduler, self._runner = parts.intake, parts.scheduler, parts.runner
-        self._threads = parts.threads
+        self._settings, self._threads = parts.settings, parts.threads
         self._limiter = QueueLimiter(settings.max_queue, settings.weight)
         self._backlog = Backlog(max(_LEAST_MAX_SAMPLES, parts.scheduler.max_batch_tokens))
         self._residents = ResidentAdapters(parts.runner)
@@ -224,6 +223,7 @@ class EngineLoop:
         sample = state.samples[index]
         if index == 0 and state.prepared.params.prompt_logprobs is not None:
             sample.sequence.num_scored = len(state.prepared.prompt)
+        sample.sequence.state_pages = self._intake.capacity.state_pages
         if not sample.finished:
             self._samples[sample.sequence] = sample
             self._scheduler.add(sample.sequence)

@@ -72,13 +72,13 @@ class Sample:
         """
         selection, active_from = self.prepared.selection, self.prepared.active_from
         switch = item.end if active_from is None else min(max(active_from, item.start), item.end)
-        runs, token_ids = [], self.sequence.token_ids
+        runs, token_ids, state = [], self.sequence.token_ids, self.sequence.state
         for start, end, active in ((item.start, switch, False), (switch, item.end, True)):
             if start < end:
                 pages = item.adapter_pages
                 adapter = residents.get(selection, pages, active=active) if selection else None
                 given = spans_within(self.prepared.given, start, end)
-                runs.append(Run(token_ids[start:end], start, item.pages, adapter, given))
+                runs.append(Run(token_ids[start:end], start, item.pages, adapter, given, state))
         self._runs = runs
         works = [self._work(run) for run in runs]
         for index, token in enumerate(item.draft):

@@ -20,6 +20,7 @@ class Capacity(NamedTuple):
     context_length: int
     num_pages: int
     page_bytes: int
+    state_pages: int = 0  # that each sequence holds, whatever its length
 
 
 def read_sampling(request: Request) -> tuple[dict[str, Any], str]:
@@ -56,7 +57,8 @@ def fit_max_tokens(
     params: SamplingParams, prompt_length: int, capacity: Capacity, adapter: str, adapter_pages: int
 ) -> int:
     """Returns the request's max_tokens, or the default. Raises if the request could never run."""
-    context, pool_pages, page_bytes = capacity
+    context, pool_pages, page_bytes, state_pages = capacity
+    fixed_pages = adapter_pages + state_pages
     room = context - prompt_length
     if room < 1:
         raise InvalidArgumentError(
@@ -66,7 +68,7 @@ def fit_max_tokens(
         )
     default = DEFAULT_MAX_TOKENS
     if params.fill_context:
-        default = (pool_pages - adapter_pages) * PAGE_TOKENS - prompt_length + 1
+        default = (pool_pages - fixed_pages) * PAGE_TOKENS - prompt_length + 1
         if params.logprobs is not None:
             default = min(default, MAX_SCORES // (params.n * (params.logprobs + 1)))
     max_tokens = params.max_tokens or min(max(default, params.min_tokens, 1), room)
@@ -86,7 +88,7 @@ def fit_max_tokens(
             f"limit is {MAX_SCORES}. Ask for fewer alternatives, samples or tokens"
         )
     # The last token is never fed back, so it needs no room.
-    num_pages = adapter_pages + -(-(prompt_length + max_tokens - 1) // PAGE_TOKENS)
+    num_pages = fixed_pages + -(-(prompt_length + max_tokens - 1) // PAGE_TOKENS)
     if num_pages > pool_pages:
         asked += f", with adapter {shown(adapter)}," if adapter else ""
         raise InvalidArgumentError(

@@ -18,7 +18,9 @@ from loraplex.inputs.request import Request, is_long
 from loraplex.inputs.stages import called_back, run_stages
 from loraplex.inputs.workers import FairWorkers
 from loraplex.kernels.interface import Kernels
+from loraplex.models.spec import ModelSpec
 from loraplex.multimodal.encoder import Encoder
+from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.runtime.settings import Settings
 from loraplex.sampling.params import SamplingParams
 from loraplex.text.tokenizer import TextRules
@@ -33,7 +35,7 @@ class Intake:
 
     settings: Settings
     capacity: Capacity
-    vocab_size: int  # the base model's
+    spec: ModelSpec
     text: TextRules  # the base model's
     adapters: AdapterLoader
     encoder: Encoder | None
@@ -153,6 +155,10 @@ class Intake:
         text = self._text(selection)
         with self.kernels.spare_cores(int(is_long(request))):
             prompt = read_prompt(text, request, self.settings, limit)
+        if self.spec.idle_parts and (prompt.pictures or len(request.chunks or ()) > 1):
+            raise InvalidArgumentError(
+                f"this {self.spec.family} model is served for text only. Send one text chunk"
+            )
         if not (prompt.pictures and self.encoder and text.tokenizer.processor):
             return prompt, None
         return prompt, Pictures(prompt, text.tokenizer.processor, selection, self.encoder, salt)
@@ -204,4 +210,4 @@ class Intake:
         return selection.text if selection else self.text
 
     def _vocab_size(self, selection: Selection | None) -> int:
-        return selection.vocab_size if selection else self.vocab_size
+        return selection.vocab_size if selection else self.spec.vocab_size

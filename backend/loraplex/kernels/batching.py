@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -31,6 +31,8 @@ class Run(NamedTuple, Generic[A]):
     adapter: A | None
     # Embeddings that are given, not looked up: the index of the first token, and the rows.
     given: Sequence[tuple[int, torch.Tensor]] = ()
+    # Where a model may keep what it needs of the sequence besides its pages.
+    state: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Batch(Generic[A]):
     lora: LoraBatch | None
     groups: Mapping[A, list[int]]  # the rows of each adapter
     given: Sequence[tuple[int, torch.Tensor]]  # as in a run, by the step's rows
+    runs: Sequence[Run[A]]
 
 
 def build_batch(
@@ -106,7 +109,7 @@ def build_batch(
         query_block_tokens,
     )
     lora = _lora_batch(groups, sent, segment_rows) if groups else None
-    return Batch(sent["token_ids"], attention, lora, groups, given)
+    return Batch(sent["token_ids"], attention, lora, groups, given, runs)
 
 
 def build_lora_batch(groups: Mapping[A, list[int]], kernels: Kernels) -> LoraBatch:

@@ -20,7 +20,7 @@ from loraplex.kernels.cpu.backend import CpuKernels
 from loraplex.layers.sharding import Shard
 from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.download import locate_model
-from loraplex.models.native import read_spec
+from loraplex.models.choice import read_spec
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, NotFoundError
 from loraplex.runtime.settings import Settings
 from loraplex.runtime.values import format_size

@@ -144,6 +144,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("adapter", metavar="ADAPTER", help="a folder or a hub id")
     sub.add_argument("--model", required=True, help="the base model: a hub id or a folder")
     sub.add_argument("--baichuan-version", metavar="1|2", help="as for serve")
+    sub.add_argument("--trust-remote-code", action="store_true", help="as for serve")
     sub.add_argument("--verify", action="store_true", help="also compare its answers with PEFT's")
     return parser
 
@@ -165,6 +166,11 @@ class _Setting(argparse.Action):
 def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     for setting in fields(Settings):
         flag = setting.name if setting.default is MISSING else f"--{setting.name.replace('_', '-')}"
+        if setting.default is False:
+            parser.add_argument(
+                flag, action="store_const", const=True, help=setting.metadata["help"]
+            )
+            continue
         parser.add_argument(
             flag,
             action="append" if setting.default == () else _Setting,

@@ -33,7 +33,8 @@ class Running(NamedTuple):
             own = [rank["device"].removeprefix("cuda:") for rank in info["ranks"]]
             devices = "cuda:" + ",".join(map(str, gpus or model.gpus or own))
         weights = f" with {info['quantize']} weights" if info["quantize"] else ""
-        return cls(model, devices, info["dtype"] + weights)
+        way = f" ({info['model_impl']})"
+        return cls(model, devices, info["dtype"] + weights + way)
 
 
 def ask_server(

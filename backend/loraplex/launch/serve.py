@@ -1,5 +1,8 @@
 """`loraplex serve`: fetch the models, write their repository, and hand over to the supervisor."""
 
+import json
+import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +18,10 @@ from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.supervisor import Supervisor, catch_signals
 from loraplex.launch.triton_binary import triton_command
 from loraplex.loading.download import locate_model
+from loraplex.models.native import is_native
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, shortage_remedy
+from loraplex.runtime.parsing import read_object
+from loraplex.runtime.settings import Settings
 from loraplex.runtime.values import SIZE
 from loraplex_client.gateway.access import Keys
 from loraplex_client.gateway.command import listen
@@ -44,7 +50,7 @@ def serve(models: Sequence[TritonModel], server: ServerOptions, *, verbose: bool
         with tempfile.TemporaryDirectory(prefix="loraplex-") as home:
             for model in models:
                 console.print(f"Finding {escape(model.settings.model)}")
-                locate_model(model.settings.model)
+                _fetch(model.settings)
                 write_model(Path(home, "models"), model)
             supervisor = Supervisor(Path(home), models, server, gateway, console, verbose=verbose)
             supervisor.run(lambda: _announce(models, server, console))
@@ -54,6 +60,18 @@ def serve(models: Sequence[TritonModel], server: ServerOptions, *, verbose: bool
         if remedy := shortage_remedy(error):
             raise LoraplexError(remedy) from None
         raise
+
+
+def _fetch(settings: Settings) -> None:
+    """A model from the hub whose config is refused fails before its weights are downloaded."""
+    folder = locate_model(settings.model, weights=False)
+    is_local = Path(settings.model).expanduser().is_dir()
+    if not is_local and not is_native(read_object(folder / "config.json")):
+        arguments = ["loraplex.models.choice", str(folder), json.dumps(settings.to_parameters())]
+        check = subprocess.run([sys.executable, "-P", "-m", *arguments], capture_output=True)
+        if check.returncode == 2:
+            raise InvalidArgumentError(check.stdout.decode(errors="replace").strip())
+    locate_model(settings.model)
 
 
 def _as_served(model: TritonModel, server: ServerOptions) -> TritonModel:

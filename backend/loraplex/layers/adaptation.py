@@ -1,9 +1,9 @@
 """All that an adapter changes in the decoder: on the host, and then on the device."""
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ class Feature(enum.IntFlag):
     RESCALED = enum.auto()  # DoRA, or trained biases
     NORMS = enum.auto()
     QK_NORMS = enum.auto()
+    EXPERTS = enum.auto()  # deltas in a mixture's experts
     HEAD = enum.auto()  # a delta or DoRA on the head
 
 
@@ -31,6 +32,16 @@ class EmbeddingDelta(NamedTuple):
     gain: torch.Tensor | None = None
 
 
+class ParameterEdit(NamedTuple):
+    """A value for a parameter of a module that torch runs, or a change to add to the base's."""
+
+    tensor: torch.Tensor
+    is_delta: bool
+
+
+ParameterEdits = Mapping[str, Mapping[str, ParameterEdit]]  # by module, and then by parameter
+
+
 @dataclass(frozen=True)
 class TableEdit:
     """Changes to the embedding or the head that are made row by row, outside the pages."""
@@ -40,9 +51,10 @@ class TableEdit:
     rows: torch.Tensor | None = None  # in place of those tokens' rows
     deltas: tuple[EmbeddingDelta, ...] = ()
     gain: torch.Tensor | None = None  # on the logits, where `weight` is a normed head
+    bias: torch.Tensor | None = None  # of a head that has its own `weight`
 
     def tensors(self) -> Iterator[torch.Tensor]:
-        values: list[Any] = [self.weight, self.token_ids, self.rows, self.gain]
+        values: list[Any] = [self.weight, self.token_ids, self.rows, self.gain, self.bias]
         values += [value for delta in self.deltas for value in delta]
         return (value for value in values if isinstance(value, torch.Tensor))
 
@@ -54,7 +66,12 @@ class TableEdit:
 
         deltas = tuple(EmbeddingDelta(*map(swap, delta)) for delta in self.deltas)
         return TableEdit(
-            swap(self.weight), swap(self.token_ids), swap(self.rows), deltas, swap(self.gain)
+            swap(self.weight),
+            swap(self.token_ids),
+            swap(self.rows),
+            deltas,
+            swap(self.gain),
+            swap(self.bias),
         )
 
 
@@ -67,6 +84,7 @@ class Adaptation:
     vocab_size: int
     embedding: TableEdit | None = None
     head: TableEdit | None = None
+    parameters: ParameterEdits = field(default_factory=dict)
     least_pages: int = 0  # another rank's shard may need more than this one
 
     @property
@@ -84,13 +102,19 @@ class Adaptation:
     ) -> "DeviceAdapter":
         placed = self.tiled.place(pool, page_ids[: len(self.tiled.pages)], copying)
         copies = {key: tensor.to(pool.pages.device) for key, tensor in self._outside().items()}
-        edits = (edit and edit.moved(copies) for edit in (self.embedding, self.head))
-        return DeviceAdapter(placed, self.features, self.vocab_size, *edits)
+        embedding, head = (edit and edit.moved(copies) for edit in (self.embedding, self.head))
+        parameters = {
+            name: {key: edit._replace(tensor=copies[id(edit.tensor)]) for key, edit in own.items()}
+            for name, own in self.parameters.items()
+        }
+        return DeviceAdapter(placed, self.features, self.vocab_size, embedding, head, parameters)
 
     def _outside(self) -> dict[int, torch.Tensor]:
         """By id, because a tied embedding and head share their tensors."""
         edits = filter(None, (self.embedding, self.head))
-        return {id(tensor): tensor for edit in edits for tensor in edit.tensors()}
+        tensors = [tensor for edit in edits for tensor in edit.tensors()]
+        tensors += [edit.tensor for own in self.parameters.values() for edit in own.values()]
+        return {id(tensor): tensor for tensor in tensors}
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +124,7 @@ class DeviceAdapter:
     vocab_size: int
     embedding: TableEdit | None = None
     head: TableEdit | None = None
+    parameters: ParameterEdits = field(default_factory=dict)
 
 
 def blend(terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:

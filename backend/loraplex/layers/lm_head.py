@@ -20,6 +20,7 @@ class LmHead:
     group: Group
     gain: torch.Tensor | None = None  # on the logits, for a normed head
     cap: float | None = None  # a logit x becomes cap * tanh(x / cap)
+    scale: float = 1.0  # on the logits, before the cap
 
     def logits(
         self, hidden: torch.Tensor, adapters: Sequence[DeviceAdapter | None], pool: Pool
@@ -31,8 +32,8 @@ class LmHead:
         kernels, head, gain, first = self.kernels, self.linear, self.gain, adapters[0]
         hidden = hidden[:, self.columns].contiguous()
         if first and first.head and first.head.weight is not None:
-            own = first.head.weight
-            head = Linear(own, head.bias, head.in_features, (first.vocab_size,), head.first_target)
+            own, bias = first.head.weight, first.head.bias
+            head = Linear(own, bias, head.in_features, (first.vocab_size,), head.first_target)
             gain = first.head.gain
         logits = kernels.matmul(hidden, head)
 
@@ -52,6 +53,8 @@ class LmHead:
         logits = self.group.sum_on_first(logits.float())
         if gain is not None:
             logits *= gain
+        if self.scale != 1:
+            logits *= self.scale
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
 

@@ -1,14 +1,14 @@
 """Describes a model's modules, as its checkpoint and PEFT name them. Holds no weights."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 # What PEFT, DDP and each version of transformers put in front of a module's name.
 _WRAPPERS = re.compile(r"^((base_model|model|module|language_model|text_model|transformer)\.)+")
 
 # A "head_norm" norms each attention head separately, with one weight that the heads share.
-Kind = Literal["linear", "norm", "head_norm", "embedding", "lm_head"]
+Kind = Literal["linear", "expert", "norm", "head_norm", "embedding", "lm_head"]
 
 
 def bare_name(name: str) -> str:
@@ -46,19 +46,36 @@ class Module(NamedTuple):
 
     @property
     def is_norm(self) -> bool:
-        return self.kind in ("norm", "head_norm")
+        return self.kind in ("expert", "norm", "head_norm")
 
 
-class VisionModule(NamedTuple):
-    """A module of a vision tower or its connector, or a parameter that stands alone there."""
+class TorchModule(NamedTuple):
+    """A module that torch runs: one of a vision tower, or a hosted model's norm or router.
+
+    A parameter that stands alone in a tower counts as a module too.
+    """
 
     name: str
     is_linear: bool
     shapes: Mapping[str, tuple[int, ...]]  # of its "weight" and "bias", or of "" if it is alone
-    kind: str = "vision"
+    kind: str = "torch"
 
     def parameter(self, part: str) -> str:
         return f"{self.name}.{part}" if part else self.name
 
 
-AnyModule = Module | VisionModule
+class ExpertBank(NamedTuple):
+    """One layer's experts, whose matrices transformers keeps stacked in two parameters."""
+
+    name: str
+    size: int  # the number of experts
+    ups: tuple[Module, ...]  # expert by expert. If they are gated, a gate and an up for each
+    downs: tuple[Module, ...]
+    parameters: tuple[str, ...]  # the names of the two stacks
+
+    def by_expert(self, modules: Sequence[Module]) -> list[Sequence[Module]]:
+        each = len(modules) // self.size
+        return [modules[start : start + each] for start in range(0, len(modules), each)]
+
+
+AnyModule = Module | TorchModule

@@ -19,7 +19,7 @@ class Checkpoint:
     """Its tensors are backed by the files, so copy one to keep it. Safe to read from any thread."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self.spec = spec
+        self.spec, self.folder = spec, folder
         self._files = WeightFiles(folder)
         self._stored = {bare_name(name): name for name in self._files.names}
         # The tower reads its own, and only on the first rank.
@@ -29,7 +29,10 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        stored = self.weight(self.spec.projections[0]).dtype
+        name = self._stored_name(f"{self.spec.projections[0].name}.weight")
+        if name not in self._files.names:  # transformers renames some as it loads them
+            name = next((n for n in self._files.names if "proj" in n), min(self._files.names))
+        stored = self._files.read(name).dtype
         return stored if stored in DTYPES else torch.float32
 
     @cached_property
@@ -43,7 +46,7 @@ class Checkpoint:
         spec, name = self.spec, f"{module.name}.weight"
         if module.is_norm:
             return self.read(name, module.in_features)
-        if module.kind != "linear":
+        if module.kind in ("embedding", "lm_head"):
             if spec.tied_head and self._stored_name(name) not in self._files.names:
                 other = spec.embedding if module is spec.head else spec.head
                 name = f"{other.name}.weight"

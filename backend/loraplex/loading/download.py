@@ -8,14 +8,14 @@ import huggingface_hub
 from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 
 from loraplex.loading import hub
-from loraplex.models.native import check_family
 from loraplex.runtime.errors import InvalidArgumentError, NotFoundError
 from loraplex.runtime.parsing import PLACEHOLDER_BYTES, read_object, refuse_placeholder
 
 log = logging.getLogger(__name__)
 
 _CONFIG = "config.json"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]
+# The code is run only with trust_remote_code.
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken", "*.py"]
 # In order of preference.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 # Some repositories hold second copies of the model, in other formats.
@@ -61,7 +61,7 @@ def _check_folder(model: str, folder: Path) -> None:
         elif inner := sorted([*folder.glob(f"*/{_CONFIG}"), *folder.glob(f"*/*/{_CONFIG}")]):
             hint = f"Name a model's own folder, such as {inner[0].parent}"
         raise InvalidArgumentError(f"{model} has no {_CONFIG}. {hint}")
-    check_family(read_object(folder / _CONFIG))
+    read_object(folder / _CONFIG)
     refuse_text_placeholders(folder, "the model's")
 
 

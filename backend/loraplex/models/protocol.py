@@ -1,7 +1,8 @@
 """What the runner needs of a model, and what a model gets to load its weights with."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import torch
 
@@ -14,6 +15,9 @@ from loraplex.layers.embedding import Embedding
 from loraplex.layers.lm_head import LmHead
 from loraplex.layers.modules import Module
 from loraplex.layers.sharding import Group, Shard
+
+if TYPE_CHECKING:
+    from loraplex.models.spec import Built, ModelSpec
 
 
 class Model(Protocol):
@@ -50,12 +54,37 @@ class Replayable(Protocol):
         """The rest of `Model.forward`."""
 
 
+class BaseWeights(Protocol):
+    """The whole base model's tensors, on the host. Safe to read from any thread."""
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the embedding and the LM head are one matrix."""
+
+    def weight(self, module: Module) -> torch.Tensor:
+        """[out, in] for a projection, and [vocabulary, hidden] for the embedding and the head."""
+
+    def bias(self, module: Module) -> torch.Tensor | None: ...
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        """A parameter by its full name."""
+
+
 class WeightLoader(Protocol):
     """Reads this rank's part of each module from the checkpoint, laid out for its kernels."""
 
     kernels: Kernels
     shard: Shard
     group: Group
+    spec: "ModelSpec"
+    folder: Path  # of the checkpoint
+    is_lossy: bool  # whether it may round the weights
+
+    def reading(self, spec: "ModelSpec", source: BaseWeights) -> "WeightLoader":
+        """Has it read from `source` from now on, and not from the checkpoint. Returns itself."""
+
+    def round(self, module: Module, weight: torch.Tensor) -> torch.Tensor:
+        """The values that the module's matrix will have once it is loaded."""
 
     def linear(self, modules: Sequence[Module]) -> Linear:
         """Joins modules that have the same input, such as q, k and v, into one matrix."""
@@ -71,5 +100,5 @@ class WeightLoader(Protocol):
 
 
 class ModelBuilder(Protocol):
-    def build(self, loader: WeightLoader) -> Model:
+    def build(self, loader: WeightLoader) -> "Built":
         """Loads every module that the model's spec declares."""

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from loraplex.kernels.layout import MAX_GROUP_SIZE, MAX_HEAD_DIM, PageShape
-from loraplex.layers.modules import Module, Split, VisionModule
+from loraplex.layers.modules import ExpertBank, Module, Split, TorchModule
 from loraplex.layers.sharding import Shard
-from loraplex.models.protocol import ModelBuilder
+from loraplex.models.protocol import BaseWeights, Model, ModelBuilder
 from loraplex.models.vision import Vision
 from loraplex.runtime.errors import InvalidArgumentError
 
@@ -42,7 +42,17 @@ class PagedKV(NamedTuple):
             )
 
 
-CacheSpec = PagedKV | None  # None for a layer that keeps nothing between steps
+class SequenceState(NamedTuple):
+    """The cache of a model that keeps each sequence's state itself, outside the pool.
+
+    The sequence holds as many bytes of pages all the same, so the pool's size bounds the states.
+    """
+
+    bytes_per_token: int
+    fixed_bytes: int  # such as a recurrent layer's state
+
+
+CacheSpec = PagedKV | SequenceState | None  # None for a layer that keeps nothing between steps
 
 
 @dataclass(frozen=True)
@@ -63,11 +73,17 @@ class ModelSpec:
     normed_head: bool = False  # each row of the LM head counts as if it had length 1
     logit_cap: float | None = None
     vision: Vision | None = None
+    implementation: str = "native"  # the way that it runs, in words
+    head_name: str = "lm_head"
+    head_has_bias: bool = False
+    experts: tuple[ExpertBank, ...] = ()  # their modules are among `modules`
+    torch_modules: tuple[TorchModule, ...] = ()  # norms and routers, outside any vision tower
+    idle_parts: tuple[str, ...] = ()  # modules that no text passes through
 
     def __post_init__(self) -> None:
         for cache in self._paged:
             cache.check()
-        if len({cache[:3] for cache in self._paged}) != 1:
+        if len({cache[:3] for cache in self._paged}) > 1:
             raise InvalidArgumentError("the model's layers must all have the same attention heads")
 
     # Ranks split the embedding and the LM head along the hidden size and not the vocabulary, so
@@ -80,7 +96,8 @@ class ModelSpec:
 
     @cached_property
     def head(self) -> Module:
-        module = Module("lm_head", "lm_head", self.hidden_size, (self.vocab_size,), Split("inputs"))
+        shape = (self.hidden_size, (self.vocab_size,))
+        module = Module(self.head_name, "lm_head", *shape, Split("inputs"), self.head_has_bias)
         return module._replace(target=self.embedding.target + 1)
 
     @property
@@ -88,12 +105,12 @@ class ModelSpec:
         return (*self.modules, self.embedding, self.head)
 
     @property
-    def vision_modules(self) -> tuple[VisionModule, ...]:
+    def vision_modules(self) -> tuple[TorchModule, ...]:
         return self.vision.modules if self.vision else ()
 
     @cached_property
     def projections(self) -> tuple[Module, ...]:
-        return tuple(module for module in self.modules if module.kind == "linear")
+        return tuple(module for module in self.modules if not module.is_norm)
 
     @cached_property
     def targets(self) -> tuple[Module, ...]:
@@ -109,19 +126,28 @@ class ModelSpec:
     def attention_width(self) -> int:
         """Query features in all layers. Attending to one position takes twice as many
         multiply-adds."""
+        if self.state:  # a guess, as if it were keys and values of four bytes
+            return max(1, self.state.bytes_per_token // 8)
         return sum(cache.num_heads * cache.head_dim for cache in self._paged)
 
     def attention_on(self, shard: Shard) -> PagedKV:
-        """The heads that one rank has in each attention layer."""
-        return self._paged[0].on(shard)
+        """The heads that one rank has in each attention layer. One, if no layer is paged."""
+        return self._paged[0].on(shard) if self._paged else PagedKV(1, 1, 16)
 
     def page_shape(self, shard: Shard, dtype: torch.dtype) -> PageShape:
+        if self.state:
+            return PageShape(1, 1, -(-self.state.bytes_per_token // (2 * dtype.itemsize)), dtype)
         heads = self.attention_on(shard)
         return PageShape(len(self._paged), heads.num_kv_heads, heads.head_dim, dtype)
 
     def shards(self, size: int) -> list[Shard]:
         """One for each rank. Raises unless that many ranks can divide the attention heads."""
-        heads, kv_heads = self._paged[0][:2]
+        if self.implementation != "native" and size > 1:
+            raise InvalidArgumentError(
+                f"tensor_parallel is {size}, which is implemented only for the native families. "
+                f"This {self.family} model runs on transformers' own code"
+            )
+        heads, kv_heads = self.attention_on(Shard())[:2]
         counts = [
             n for n in range(1, heads + 1) if not heads % n and not (kv_heads % n and n % kv_heads)
         ]
@@ -133,5 +159,18 @@ class ModelSpec:
         return [Shard(rank, size) for rank in range(size)]
 
     @cached_property
+    def state(self) -> SequenceState | None:
+        """If there is one, no page holds keys and values, so sequences can share none."""
+        return next((cache for cache in self.caches if isinstance(cache, SequenceState)), None)
+
+    @cached_property
     def _paged(self) -> list[PagedKV]:
-        return [cache for cache in self.caches if cache]
+        return [cache for cache in self.caches if isinstance(cache, PagedKV)]
+
+
+class Built(NamedTuple):
+    """What a `ModelBuilder` returns."""
+
+    model: Model
+    spec: ModelSpec  # with whatever only running the model could show
+    base: BaseWeights | None = None  # if the checkpoint's tensors do not match the modules

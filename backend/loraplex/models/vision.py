@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 from transformers.initialization import no_init_weights
 
-from loraplex.layers.modules import VisionModule
+from loraplex.layers.modules import TorchModule
 
 PREFIX = "model."
 
@@ -18,19 +18,19 @@ PREFIX = "model."
 class Vision:
     config: dict[str, Any]  # transformers', of the whole model
     text_module: str  # what that model calls its language model
-    modules: tuple[VisionModule, ...]
+    modules: tuple[TorchModule, ...]
 
 
 def describe_vision(config: Any, text_module: str) -> Vision:
     """`config` is transformers', and `text_module` what its model calls the language model."""
     with torch.device("meta"):
         model = build_vision_model(config, text_module)
-    modules: list[VisionModule] = []
+    modules: list[TorchModule] = []
     for path, module in model.named_modules(prefix=PREFIX[:-1]):
         shapes = {name: tuple(p.shape) for name, p in module.named_parameters(recurse=False)}
         if usual := {name: shapes.pop(name) for name in ("weight", "bias") if name in shapes}:
-            modules.append(VisionModule(path, isinstance(module, nn.Linear), usual))
-        modules += [VisionModule(f"{path}.{name}", False, {"": shapes[name]}) for name in shapes]
+            modules.append(TorchModule(path, isinstance(module, nn.Linear), usual))
+        modules += [TorchModule(f"{path}.{name}", False, {"": shapes[name]}) for name in shapes]
     return Vision(config.to_dict(), text_module, tuple(modules))
 
 

@@ -96,7 +96,7 @@ class ModelRunner:
         if rank.kernels.device.type != "cuda":
             return
         self.launch_every_variant(use)
-        if rank.group.can_capture:
+        if rank.group.can_capture and isinstance(rank.model, Replayable):
             faults = torch.tensor([float(not replays_agree(rank))])
             if not rank.group.sum(faults.to(rank.kernels.device)).item():
                 self.graphs = DecodeGraphs(rank)
@@ -111,12 +111,14 @@ class ModelRunner:
         # An adapter's own head may have any width. Multiples of 16 are compiled apart.
         for width in (16, 17):
             weight = torch.zeros(width, self.rank.model.lm_head.linear.in_features)
-            head = TableEdit(kernels.pack(weight))
+            bias = torch.zeros(width, dtype=kernels.dtype) if spec.head_has_bias else None
+            head = TableEdit(kernels.pack(weight), bias=bias)
             cases.append(Adaptation(empty, Feature.HEAD, width, head=head))
         for adaptation in cases:
             adapter = adaptation.place(self.pool, [])
             for lengths in kernels.warm_up_steps:
-                runs = [Run([0] * n, 0, [0] * -(-n // PAGE_TOKENS), adapter) for n in lengths]
+                pages = [0] * -(-max(lengths) // PAGE_TOKENS)
+                runs = [Run([0] * n, 0, pages, adapter, state={}) for n in lengths]
                 rows = list(range(len(runs)))
                 ModelRunner.run(self, runs, [rows], (lambda *_: None) if adaptation.head else use)
 

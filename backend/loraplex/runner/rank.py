@@ -15,7 +15,7 @@ from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.formats import choose_format
 from loraplex.loading.formats.interface import AnyFormat
 from loraplex.loading.weights import CheckpointLoader
-from loraplex.models.protocol import Model
+from loraplex.models.protocol import BaseWeights, Model
 from loraplex.models.spec import ModelSpec, PagedKV
 from loraplex.runner import resources
 from loraplex.runtime.errors import InvalidArgumentError
@@ -60,6 +60,7 @@ class Rank:
     model: Model
     weight_bytes: int  # of the model's matrices
     pool: Pool
+    base: BaseWeights  # for the adapters that need the base model's values, such as DoRA
 
     @cached_property
     def query_group_size(self) -> int:
@@ -80,11 +81,13 @@ def load_rank(plan: RankPlan, checkpoint: Checkpoint, group: Group) -> Rank:
     weight_format = choose_format(settings.quantize, plan.rounding)
     _check_kernels(kernels, spec.attention_on(shard), weight_format)
     loader = CheckpointLoader(checkpoint, kernels, shard, group, weight_format, plan.rounding)
-    model = loader.load_model()
+    model, spec, base = loader.load_model()
     size = resources.pool_bytes(settings, device, plan.sharers * plan.devices.count(device))
+    if spec.state and device.type == "cuda" and settings.memory is None:
+        size //= 2  # the sequences' states take as much again, beside the pool
     pool = _make_pool(spec.page_shape(shard, kernels.dtype), size, device)
     resources.return_freed_memory()
-    return Rank(spec, shard, group, kernels, model, loader.num_bytes, pool)
+    return Rank(spec, shard, group, kernels, model, loader.num_bytes, pool, base or checkpoint)
 
 
 def _check_kernels(kernels: Kernels, heads: PagedKV, weight_format: AnyFormat) -> None:

@@ -14,6 +14,7 @@ from loraplex.runtime.validation import Rule
 from loraplex.runtime.values import (
     ALIASES,
     COUNT,
+    FLAG,
     NAMES,
     PATH,
     SECONDS,
@@ -70,6 +71,7 @@ class Settings:
     tensor_parallel: int = _setting(
         1,
         COUNT,
+        FLAG,
         "N",
         "split each instance over this many GPUs, or CPU processes (default: 1)",
     )
@@ -125,6 +127,7 @@ class Settings:
     draft_tokens: int | None = _setting(
         None,
         COUNT,
+        FLAG,
         "N",
         "guess up to N tokens a step by looking back in the prompt and answer (default: none)",
     )
@@ -140,12 +143,14 @@ class Settings:
     accumulate_requests: int | None = _setting(
         None,
         COUNT,
+        FLAG,
         "K",
         "while requests are running, hold arrivals until this many wait (default: hold nothing)",
     )
     steps_between_polls: int | None = _setting(
         None,
         COUNT,
+        FLAG,
         "S",
         "while requests are running, hold arrivals until the first has waited this many steps "
         "(default: 128 with accumulate_requests, else hold nothing)",
@@ -185,6 +190,16 @@ class Settings:
         "off|warn|strict",
         "at start, warn of refused adapters, or read them all and fail on one (default: warn in "
         "Triton, else off)",
+    )
+    model_impl: str = _setting(
+        "auto",
+        one_of("auto", "native", "transformers"),
+        "auto|native|transformers",
+        "run the model on Loraplex's own blocks, or on transformers' code (default: native if it "
+        "can be)",
+    )
+    trust_remote_code: bool = _setting(
+        False, FLAG, "", "run the Python code in the model's own folder or repository"
     )
 
     def __post_init__(self) -> None:

@@ -51,6 +51,7 @@ def one_of(*choices: str) -> Rule:
     return Rule(Annotated[Literal[choices], _AS_TEXT], f"one of {', '.join(choices)}")
 
 
+FLAG = Rule(bool, "true or false")
 SIZE = Rule(
     Annotated[int, Field(ge=1), BeforeValidator(_to_bytes)], "a size such as 512MiB or 20GiB"
 )

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loraplex.scheduling.admission import Admission, Pace
 from loraplex.scheduling.fairness import FairQueue, Tenant, may_displace
@@ -26,10 +26,12 @@ class Sequence:
     keys: PrefixKeys | None = None  # without them it has no part in the prefix cache
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after the next step's
     num_scored: int = 0  # the first tokens, whose logits are wanted too
+    state_pages: int = 0  # that it holds besides its tokens', for a recurrent state
     num_computed: int = 0  # tokens whose KV is in `pages`, once the last batch has run
     num_cached: int | None = None  # tokens that it found computed, when it was first admitted
     pages: list[int] = field(default_factory=list)
     adapter_pages: tuple[tuple[int, ...], ...] = ()
+    state: dict[str, Any] = field(default_factory=dict)  # the model's. It goes with the pages
     last_step: int = 0  # in which it was scheduled
 
     @property
@@ -234,7 +236,7 @@ class Scheduler:
 
     def _pages_short(self, sequence: Sequence, extra: int = 0) -> int:
         needed = -(-(len(sequence.token_ids) + extra) // self.page_tokens)
-        return max(0, needed - len(sequence.pages))
+        return max(0, needed + sequence.state_pages - len(sequence.pages))
 
     def _grow_running(self) -> bool:
         """Gives each running sequence room for its tokens. Returns whether any was preempted."""
@@ -331,6 +333,7 @@ class Scheduler:
         self.pages.give_back(sequence.pages)
         self.pages.release(sequence.adapters)
         sequence.pages, sequence.adapter_pages, sequence.num_computed = [], (), 0
+        sequence.state = {}
 
 
 def _requests_of(sequences: Iterable[Sequence]) -> set[Hashable]:

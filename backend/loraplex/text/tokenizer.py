@@ -49,7 +49,7 @@ _RESERVED = {
 class Tokenizer:
     """Safe to call from any thread."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         # With no files, transformers would build an empty tokenizer of the model's family.
         if not any((folder / name).exists() for name in VOCABULARY_FILES):
             raise InvalidArgumentError(f"{folder} has none of {', '.join(VOCABULARY_FILES)}")
@@ -58,7 +58,7 @@ class Tokenizer:
         try:
             with ascii_alias(folder) as alias:
                 loader = _loader(folder, raw["model_type"])
-                self._tokenizer = loader.from_pretrained(alias, trust_remote_code=False)
+                self._tokenizer = loader.from_pretrained(alias, trust_remote_code=trust_remote_code)
                 if raw["model_type"] in VISION_FAMILIES:
                     self.processor = Processor(alias, self._tokenizer, raw)
         except Exception as error:  # each tokenizer format fails in its own way
@@ -211,8 +211,10 @@ class TextRules:
     turn_tokens: Mapping[str, int]
 
     @classmethod
-    def read(cls, folder: Path, chat_template: str | None = None) -> "TextRules":
-        generation, tokenizer = read_generation_config(folder), Tokenizer(folder)
+    def read(
+        cls, folder: Path, chat_template: str | None = None, trust_remote_code: bool = False
+    ) -> "TextRules":
+        generation, tokenizer = read_generation_config(folder), Tokenizer(folder, trust_remote_code)
         if chat_template is not None:
             tokenizer.set_template(_read_template(to_path(chat_template).expanduser()))
         return cls(tokenizer, frozenset(), {}, {}).updated(generation)

@@ -37,6 +37,7 @@ class AdapterConfig:
     method: Method
     target_modules: str | list[str] | None = None  # a pattern, name endings, or PEFT's default
     exclude_modules: str | list[str] | None = None
+    target_parameters: list[str] = field(default_factory=list)
     layers: list[int] | None = None
     layers_pattern: list[str] = field(default_factory=list)
     modules_to_save: list[str] = field(default_factory=list)
@@ -52,7 +53,7 @@ class AdapterConfig:
         """PEFT's rule for whether a module is a target."""
         if matches(self.exclude_modules, module) or self.saves(module):
             return False
-        targets = self.target_modules or list(defaults)
+        targets = self.target_modules or ([] if self.target_parameters else list(defaults))
         if isinstance(targets, str):
             is_linear = not module.endswith(("lm_head", "embed_tokens", "wte"))
             return is_linear if targets.lower() == "all-linear" else matches(targets, module)
@@ -61,6 +62,9 @@ class AdapterConfig:
         kinds = "|".join(self.layers_pattern) or "[^.]*"
         index = search("search", rf"(?:^|\.)(?:{kinds})\.(?P<index>\d+)\.", module)
         return matches(targets, module) and bool(index and int(index["index"]) in self.layers)
+
+    def targets_parameter(self, name: str) -> bool:
+        return matches(self.target_parameters, name)
 
     def saves(self, module: str) -> bool:
         return any(f".{name}." in f".{module}." for name in self.modules_to_save)
@@ -107,6 +111,7 @@ def parse_config(raw: Mapping[str, Any]) -> AdapterConfig:
         method,
         target_modules=options.take("target_modules", _MODULES),
         exclude_modules=options.take("exclude_modules", _MODULES),
+        target_parameters=options.take("target_parameters", STRINGS, []),
         layers=[layers] if isinstance(layers, int) else layers,
         layers_pattern=[patterns] if isinstance(patterns, str) else patterns,
         modules_to_save=options.take("modules_to_save", STRINGS, []),

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 
 from loraplex.adapters.peft.options import MERGE
-from loraplex.layers.modules import AnyModule, bare_name
+from loraplex.layers.modules import AnyModule, ExpertBank, TorchModule, bare_name
 from loraplex.loading.weight_files import UNGATHERED
 from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
@@ -30,6 +30,7 @@ _SHARED_ENDINGS: KeyEndings = (
 )
 # What VeLoRA and MonteCLoRA keep for training, and buffers that transformers works out afresh.
 _INERT = re.compile(r"\.(lora_velora_embed|lora_monteclora_sampler|rotary_emb\.inv_freq)(\.|$)")
+_OLD_EXPERT_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _KEY_NAMES = {"A": "lora_A", "B": "lora_B", "B's bias": "lora_B.bias"}
 
 
@@ -45,8 +46,7 @@ class SavedTensors:
         ties_weights: bool,
     ) -> None:
         """`saves` says whether a module is in modules_to_save. `endings` are the method's."""
-        every: list[AnyModule] = [*model.all_modules, *model.vision_modules]
-        modules = {bare_name(module.name): module for module in every}
+        modules, idle = _modules_by_name(model), tuple(f"{bare_name(x)}." for x in model.idle_parts)
         self._parts: dict[tuple[str, str], tuple[str, torch.Tensor]] = {}
         self._names: dict[str, str] = {}
         # PEFT ties the head to a saved embedding, and takes the head out of modules_to_save.
@@ -55,7 +55,7 @@ class SavedTensors:
         for key, tensor in tensors.items():
             name, short_name, part = _split(key, endings)
             if (module := modules.get(short_name)) is None:
-                if not _INERT.search(key):
+                if not _INERT.search(key) and not f"{short_name}.".startswith(idle):
                     strays.append(key)
                 continue
             if part in ("weight", "bias"):
@@ -109,6 +109,23 @@ class SavedTensors:
                 "is not the one that it was trained with, or it replaces a projection whole. "
                 f"Restore the config, or: {MERGE.lower()}"
             )
+
+
+def wrapper_of(bank: ExpertBank, depth: int) -> TorchModule:
+    """Where PEFT saves the LoRA of a stacked parameter, when `depth` more wrappers lie around it."""
+    return TorchModule(bank.name + ".base_layer" * depth, False, {})
+
+
+def _modules_by_name(model: ModelSpec) -> dict[str, AnyModule]:
+    every: list[AnyModule] = [*model.all_modules, *model.vision_modules, *model.torch_modules]
+    every += [wrapper_of(bank, depth) for bank in model.experts for depth in (0, 1)]
+    modules = {bare_name(module.name): module for module in every}
+    for name, module in list(modules.items()) if model.experts else ():
+        start, _, end = name.rpartition(".")
+        if module.kind == "expert" or end == "gate":  # as Mixtral had them before transformers 5
+            start = f"{start}.".replace(".mlp.", ".block_sparse_moe.")
+            modules.setdefault(start + _OLD_EXPERT_NAMES.get(end, end), module)
+    return modules
 
 
 def finite(tensor: torch.Tensor, module: AnyModule) -> torch.Tensor:

@@ -11,7 +11,7 @@ from loraplex.adapters.peft.options import MERGE
 from loraplex.kernels.tiling import LoraWeights
 from loraplex.layers.adaptation import Feature
 from loraplex.layers.modules import AnyModule, Module
-from loraplex.loading.checkpoint import Checkpoint
+from loraplex.models.protocol import BaseWeights
 from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
 
@@ -22,7 +22,7 @@ class LayerChanges:
         saved: SavedTensors,
         config: AdapterConfig,
         model: ModelSpec,
-        base: Callable[[], Checkpoint],
+        base: Callable[[], BaseWeights],
         storage_dtype: Callable[[torch.dtype], torch.dtype],
     ) -> None:
         self._saved, self._config, self._model = saved, config, model
@@ -46,6 +46,10 @@ class LayerChanges:
         shape = (out_features, in_features)
         if (delta := self._config.method.take_delta(self._saved, module, shape, tied_rank)) is None:
             return None
+        return self.as_stored(delta)
+
+    def as_stored(self, delta: LoraWeights) -> LoraWeights:
+        """In the dtype that the back end keeps it in."""
         a, b, bias = delta.a, delta.b, delta.bias
         dtype = self._storage_dtype(a.dtype if a.dtype == b.dtype else torch.float32)
         if a.dtype == b.dtype == dtype and bias is None:
@@ -67,7 +71,7 @@ class LayerChanges:
         self._drop_base_copy(module)
         delta, gain = self.take_delta(module, module.in_features, module.out_features), None
         if delta is not None:
-            self.features |= Feature.PROJECTIONS
+            self.features |= Feature.EXPERTS if module.kind == "expert" else Feature.PROJECTIONS
             self.add_delta(module, delta)
         if module in self.adapted[-1:]:
             gain = self.take_gain(module, delta, lambda: self._base().weight(module))
@@ -122,8 +126,11 @@ class LayerChanges:
         return base if own is None else own
 
     def _is_target(self, module: AnyModule, *, by_tensors: bool) -> bool:
-        if by_tensors:
-            return any(self._saved.peek(module, part) is not None for part in ("A", "B"))
+        if by_tensors or module.kind == "expert":
+            has_tensors = any(self._saved.peek(module, part) is not None for part in ("A", "B"))
+            # Since transformers 5 an expert is no module, and PEFT's targets pass it over.
+            if by_tensors or not has_tensors:
+                return has_tensors
         name, defaults = self._saved.name(module), self._model.default_targets
         return self._config.targets(name, defaults) or (
             name != module.name and self._config.targets(module.name, defaults)

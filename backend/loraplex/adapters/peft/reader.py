@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
@@ -20,8 +20,10 @@ from loraplex.adapters.peft.files import (
     file_bytes,
     parse_tensors,
 )
+from loraplex.adapters.peft.hosted import add_stacked_deltas, read_parameter_edits
 from loraplex.adapters.peft.keys import SavedTensors
 from loraplex.adapters.peft.layers import LayerChanges
+from loraplex.adapters.peft.options import MERGE
 from loraplex.adapters.peft.shards import cut_adaptation
 from loraplex.adapters.peft.text import TextReader
 from loraplex.adapters.peft.tower import read_tower_edit
@@ -29,9 +31,9 @@ from loraplex.adapters.peft.vocabulary import VocabularyChanges
 from loraplex.kernels.interface import Kernels
 from loraplex.layers.adaptation import Adaptation
 from loraplex.layers.sharding import Shard
-from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.download import refuse_text_placeholders
 from loraplex.loading.weight_files import other_weights
+from loraplex.models.protocol import BaseWeights
 from loraplex.models.spec import ModelSpec
 from loraplex.multimodal.tower import TowerEdit
 from loraplex.runtime.errors import InvalidArgumentError, shown
@@ -76,7 +78,7 @@ class AdapterReader:
     model_name: str
     model: ModelSpec
     shards: Sequence[Shard]  # one for each rank
-    base: Callable[[], Checkpoint]
+    base: Callable[[], BaseWeights]
     kernels: Kernels
     text: TextReader
     adopt: Callable[[Sequence[Adaptation]], Adaptation] = itemgetter(0)  # see ModelRunner.adopt
@@ -85,8 +87,9 @@ class AdapterReader:
     @cached_property
     def _module_names(self) -> set[str]:
         """Their last parts."""
-        every = (self.model.all_modules, self.model.vision_modules)
-        return {module.name.rpartition(".")[2] for modules in every for module in modules}
+        every = (self.model.all_modules, self.model.vision_modules, self.model.torch_modules)
+        names = {module.name.rpartition(".")[2] for modules in every for module in modules}
+        return names | ({"w1", "w2", "w3"} if self.model.experts else set())
 
     def check_size(self, name: str, size: int) -> None:
         """Of a file that is to be read."""
@@ -131,15 +134,20 @@ class AdapterReader:
             config = parse_config(raw)
         except InvalidArgumentError as error:
             raise UnsupportedError(str(error)) from None
+        if config.target_parameters and not self.model.experts:
+            raise UnsupportedError(
+                f"it sets target_parameters={shown(config.target_parameters)}, which is not "
+                f"implemented for a model without experts. {MERGE}"
+            )
         targets = config.target_modules
         # A pattern or a full name may be for a wrapped model, which only the weights show.
         ends = {name.rpartition(".")[2] for name in targets} if isinstance(targets, list) else ()
-        if ends and self._module_names.isdisjoint(ends):
+        if ends and not config.target_parameters and self._module_names.isdisjoint(ends):
             known = ", ".join(sorted({m.name.rpartition(".")[2] for m in self.model.projections}))
             embedding = self.model.embedding.name.rpartition(".")[2]
             raise UnsupportedError(
                 f"its target_modules {shown(targets)} match no module of this "
-                f"{self.model.family} model ({known}, {embedding}, lm_head). "
+                f"{self.model.family} model ({known}, {embedding}, {self.model.head_name}). "
                 f"Serve it on its own base model, {shown(config.base_model)}"
             )
         warnings = config.warnings
@@ -174,6 +182,11 @@ class AdapterReader:
         layers = LayerChanges(saved, config, self.model, self.base, self.kernels.storage_dtype)
         for module in self.model.modules:
             (layers.add_norm if module.is_norm else layers.add_projection)(module)
+        for bank in self.model.experts:
+            add_stacked_deltas(bank, saved, config, layers)
+        others = self.model.torch_modules
+        edits = {m.name: read_parameter_edits(m, saved, config, layers) for m in others}
+        parameters = {name: own for name, own in edits.items() if own}
         vocabulary = VocabularyChanges(saved, config, self.model, self.base, layers)
         tower = read_tower_edit(saved, config, self.model.vision, self.base, layers)
         saved.require_all_taken()
@@ -183,6 +196,7 @@ class AdapterReader:
             cut_adaptation(self.model, shard, layers, vocabulary, self.kernels)
             for shard in self.shards
         ]
+        shards = [replace(shard, parameters=parameters) for shard in shards]
 
         text = self.text.read(texts)
         size = sum(s.num_bytes + s.tiled.table.nbytes + s.tiled.tile_entries.nbytes for s in shards)

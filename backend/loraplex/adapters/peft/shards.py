@@ -50,7 +50,8 @@ def cut_adaptation(
             )
             for a, b, scale, gain in edit.deltas
         )
-        return TableEdit(packed.get(id(edit.weight)), edit.token_ids, rows, deltas, edit.gain)
+        bias = None if edit.bias is None else own(edit.bias, kernels.dtype)
+        return TableEdit(packed.get(id(edit.weight)), edit.token_ids, rows, deltas, edit.gain, bias)
 
     edits = cut(vocabulary.embedding, model.embedding), cut(vocabulary.head, model.head)
     return Adaptation(tiled, layers.features, vocabulary.size, *edits)

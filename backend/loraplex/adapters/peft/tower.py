@@ -9,8 +9,8 @@ import torch
 from loraplex.adapters.peft.config import AdapterConfig
 from loraplex.adapters.peft.keys import SavedTensors, finite
 from loraplex.adapters.peft.layers import LayerChanges
-from loraplex.layers.modules import VisionModule
-from loraplex.loading.checkpoint import Checkpoint
+from loraplex.layers.modules import TorchModule
+from loraplex.models.protocol import BaseWeights
 from loraplex.models.vision import Vision
 from loraplex.multimodal.tower import TowerEdit
 from loraplex.runtime.errors import InvalidArgumentError
@@ -20,7 +20,7 @@ def read_tower_edit(
     saved: SavedTensors,
     config: AdapterConfig,
     vision: Vision | None,
-    base: Callable[[], Checkpoint],
+    base: Callable[[], BaseWeights],
     layers: LayerChanges,
 ) -> TowerEdit | None:
     """The result shares no memory with the adapter's file.
@@ -33,7 +33,7 @@ def read_tower_edit(
     deltas, gains, parameters = {}, {}, {}
     for module in vision.modules:
 
-        def own(tensor: torch.Tensor, module: VisionModule = module) -> torch.Tensor:
+        def own(tensor: torch.Tensor, module: TorchModule = module) -> torch.Tensor:
             return finite(tensor.clone(memory_format=torch.contiguous_format), module)
 
         for kind, shape in module.shapes.items():
@@ -74,6 +74,6 @@ def _weight(
     name: str,
     shape: tuple[int, ...],
     replaced: Mapping[str, torch.Tensor],
-    base: Callable[[], Checkpoint],
+    base: Callable[[], BaseWeights],
 ) -> torch.Tensor:
     return replaced[name] if name in replaced else base().read(name, *shape)

@@ -11,7 +11,7 @@ from loraplex.adapters.peft.layers import LayerChanges, equal_values
 from loraplex.layers.adaptation import EmbeddingDelta, Feature, TableEdit
 from loraplex.layers.lm_head import norming_gain
 from loraplex.layers.modules import Module
-from loraplex.loading.checkpoint import Checkpoint
+from loraplex.models.protocol import BaseWeights
 from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
 
@@ -29,7 +29,7 @@ class VocabularyChanges:
         saved: SavedTensors,
         config: AdapterConfig,
         model: ModelSpec,
-        base: Callable[[], Checkpoint],
+        base: Callable[[], BaseWeights],
         layers: LayerChanges,
     ) -> None:
         self._saved, self._config, self._model = saved, config, model
@@ -55,6 +55,7 @@ class VocabularyChanges:
                 layers.replaced.append(f"replaces rows of {module.name}")
             edits.append(edit)
         self.embedding, self.head = edits
+        self._head_bias = self._take_head_bias() if model.head_has_bias else None
         self._add_loras()
 
     def _take_tables(self) -> dict[Module, torch.Tensor]:
@@ -76,6 +77,26 @@ class VocabularyChanges:
             if module not in own and self._config.saves(module.name):
                 self._saved.require(module, "own weight")
         return shared | own
+
+    def _take_head_bias(self) -> torch.Tensor:
+        """Returns the bias that PEFT would run with. One of its own goes with a matrix of its own."""
+        head, base = self._model.head, self._base().bias(self._model.head)
+        own = self._layers.take_parameter(head, "bias", self.size)
+        bias = base if own is None else own
+        if base is None or bias is None or len(bias) != self.size:
+            raise InvalidArgumentError(
+                f"its vocabulary has {self.size} tokens, but it has no bias for {head.name}. "
+                "Train with the head in modules_to_save"
+            )
+        if self.head and self.head.rows is not None:
+            raise InvalidArgumentError(
+                f"it trains single rows of {head.name}, which has a bias: not implemented. "
+                "Train with the head in modules_to_save"
+            )
+        if self.head or not equal_values(bias, base):
+            self.head = TableEdit(self._weight(head), bias=bias)
+            self._layers.replaced.append(f"replaces rows of {head.name}")
+        return bias
 
     def _take_rows(self) -> dict[Module, Rows]:
         embedding, head = self._model.embedding, self._model.head
@@ -158,4 +179,5 @@ class VocabularyChanges:
             layers.add_delta(head, lora)
             gain = layers.take_gain(head, lora, lambda: self._weight(self._model.head))
             if gain is not None:
-                layers.add_affine(head, gain, 0 * gain)
+                bias = 0 * gain if self._head_bias is None else self._head_bias
+                layers.add_affine(head, gain, bias - gain * bias)

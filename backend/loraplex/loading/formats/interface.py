@@ -9,7 +9,7 @@ import torch
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Linear
 from loraplex.layers.modules import Module
-from loraplex.loading.checkpoint import Checkpoint
+from loraplex.models.protocol import BaseWeights
 
 Matrix = TypeVar("Matrix")
 
@@ -17,9 +17,9 @@ Matrix = TypeVar("Matrix")
 class WeightFormat(ABC, Generic[Matrix]):
     """`Matrix` is the format's own type for an [out, in] matrix that is not yet packed."""
 
-    def read(self, checkpoint: Checkpoint, module: Module, device: torch.device) -> Matrix:
+    def read(self, source: BaseWeights, module: Module, device: torch.device) -> Matrix:
         """Reads the whole module. Override it if the checkpoint stores the format's own tensors."""
-        return self.from_dense(checkpoint.weight(module), device)
+        return self.from_dense(source.weight(module), device)
 
     @abstractmethod
     def from_dense(self, weight: torch.Tensor, device: torch.device) -> Matrix:

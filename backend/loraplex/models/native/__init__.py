@@ -25,7 +25,6 @@ from loraplex.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from loraplex.models.native.architecture import Architecture
-    from loraplex.models.spec import ModelSpec
 
 # By name, so that `serve` can refuse a model before it downloads weights or imports torch.
 _FAMILIES = {
@@ -55,25 +54,21 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def check_family(raw: Mapping[str, Any]) -> None:
-    if str(raw.get("model_type")) not in _FAMILIES | VISION_FAMILIES:
-        raise _unknown(raw)
+def is_native(raw: Mapping[str, Any]) -> bool:
+    """Whether config.json names a native family. It may still set an option that is refused."""
+    return str(raw.get("model_type")) in _FAMILIES | VISION_FAMILIES
 
 
 def family_of(raw: Mapping[str, Any]) -> Any:
     return importlib.import_module(f"{__name__}.{(_FAMILIES | VISION_FAMILIES)[raw['model_type']]}")
 
 
-def read_spec(folder: Path, settings: Settings | None = None) -> "ModelSpec":
-    """Reads config.json. Raises for a model that no family implements exactly."""
-    return read_architecture(folder, settings).spec()
-
-
 def read_architecture(folder: Path, settings: Settings | None = None) -> "Architecture":
     from transformers import AutoConfig
 
     raw = read_object(folder / "config.json")
-    check_family(raw)
+    if not is_native(raw):
+        raise _unknown(raw)
     family = family_of(raw)
     if any(name not in family.CLASSES for name in raw.get("architectures") or ()):
         raise _unknown(raw)
@@ -126,6 +121,6 @@ def _check_options(raw: Mapping[str, Any], implemented: Mapping[str, tuple[Any, 
 def _unknown(raw: Mapping[str, Any]) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"the architecture {shown(raw.get('architectures'))} (model_type "
-        f"{shown(raw.get('model_type'))}) is not supported. Loraplex serves causal language "
-        f"models of the types {', '.join(_FAMILIES | VISION_FAMILIES)}"
+        f"{shown(raw.get('model_type'))}) is not supported natively. The native "
+        f"families are {', '.join(_FAMILIES | VISION_FAMILIES)}"
     )

@@ -10,7 +10,7 @@ from loraplex.layers.rope import RopeTables
 from loraplex.models.native.blocks import Attention, Block, Roles
 from loraplex.models.native.decoder import Decoder, ResidualBlock
 from loraplex.models.protocol import WeightLoader
-from loraplex.models.spec import ModelSpec
+from loraplex.models.spec import Built, ModelSpec
 from loraplex.models.vision import Vision
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Architecture:
             vision=self.vision,
         )
 
-    def build(self, loader: WeightLoader) -> Decoder:
+    def build(self, loader: WeightLoader) -> Built:
         def norm(modules: Sequence[Module]) -> NormLayer:
             return NormLayer(loader.norm(modules, self.norm_eps))
 
@@ -86,9 +86,10 @@ class Architecture:
         embedding = replace(embedding, scale=self.embedding_scale, positions=positions)
         ropes = (b.rope for layer in self.layers for b in layer if isinstance(b, Attention))
         tables = RopeTables(ropes, loader.kernels.device)
-        return Decoder(
+        decoder = Decoder(
             embedding, loaded, norm([final_norm]), lm_head, tables, loader.kernels, loader.group
         )
+        return Built(decoder, loader.spec)
 
     def _declare(self) -> tuple[list[Roles], Module]:
         """Each block's modules and the final norm, with full names and numbered targets."""

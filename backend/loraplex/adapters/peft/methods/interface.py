@@ -10,6 +10,7 @@ from loraplex.adapters.peft.keys import KeyEndings, SavedTensors
 from loraplex.adapters.peft.options import Options
 from loraplex.kernels.tiling import LoraWeights
 from loraplex.layers.modules import AnyModule
+from loraplex.runtime.errors import InvalidArgumentError
 
 
 class Method(ABC):
@@ -39,6 +40,12 @@ class Method(ABC):
         `rank` is given only for an LM head that shares the embedding's delta.
         """
         return None
+
+    def take_stacked_deltas(
+        self, saved: SavedTensors, holder: AnyModule, parameter: str, shape: tuple[int, ...]
+    ) -> list[LoraWeights]:
+        """Returns a delta for each matrix of a parameter of that [count, out, in] shape."""
+        raise InvalidArgumentError(f"its method is not implemented for the parameter {parameter}")
 
     def take_gain(
         self,

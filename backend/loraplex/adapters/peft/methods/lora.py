@@ -112,6 +112,19 @@ class Lora(Method):
         bias = saved.require(module, "B's bias", shape[0]) if has_bias else None
         return LoraWeights(a, b, scale, bias)
 
+    def take_stacked_deltas(
+        self, saved: SavedTensors, holder: AnyModule, parameter: str, shape: tuple[int, ...]
+    ) -> list[LoraWeights]:
+        if self.dora or self.has_bias:
+            raise InvalidArgumentError(
+                f"it sets use_dora or lora_bias on the parameter {parameter}, which PEFT refuses "
+                "too. Train it without that option"
+            )
+        (count, out_features, in_features), (rank, scale) = shape, self._rank_and_scale(parameter)
+        a = saved.require(holder, "A", count * rank, in_features).unflatten(0, (count, rank))
+        b = saved.require(holder, "B", out_features, rank * count).unflatten(1, (rank, count))
+        return [LoraWeights(*pair, scale) for pair in zip(a, b.permute(2, 0, 1), strict=True)]
+
     def take_gain(
         self,
         saved: SavedTensors,

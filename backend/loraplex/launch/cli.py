@@ -250,7 +250,11 @@ def _check(args: argparse.Namespace) -> None:
 
     check(
         args.adapter,
-        Settings(args.model, baichuan_version=args.baichuan_version),
+        Settings(
+            args.model,
+            baichuan_version=args.baichuan_version,
+            trust_remote_code=args.trust_remote_code,
+        ),
         verify=args.verify,
     )
 

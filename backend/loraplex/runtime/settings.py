@@ -71,7 +71,6 @@ class Settings:
     tensor_parallel: int = _setting(
         1,
         COUNT,
-        FLAG,
         "N",
         "split each instance over this many GPUs, or CPU processes (default: 1)",
     )
@@ -127,7 +126,6 @@ class Settings:
     draft_tokens: int | None = _setting(
         None,
         COUNT,
-        FLAG,
         "N",
         "guess up to N tokens a step by looking back in the prompt and answer (default: none)",
     )
@@ -143,14 +141,12 @@ class Settings:
     accumulate_requests: int | None = _setting(
         None,
         COUNT,
-        FLAG,
         "K",
         "while requests are running, hold arrivals until this many wait (default: hold nothing)",
     )
     steps_between_polls: int | None = _setting(
         None,
         COUNT,
-        FLAG,
         "S",
         "while requests are running, hold arrivals until the first has waited this many steps "
         "(default: 128 with accumulate_requests, else hold nothing)",

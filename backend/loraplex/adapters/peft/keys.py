@@ -112,7 +112,7 @@ class SavedTensors:
 
 
 def wrapper_of(bank: ExpertBank, depth: int) -> TorchModule:
-    """Where PEFT saves the LoRA of a stacked parameter, when `depth` more wrappers lie around it."""
+    """Where PEFT saves the LoRA of a stacked parameter, with `depth` more wrappers around it."""
     return TorchModule(bank.name + ".base_layer" * depth, False, {})
 
 

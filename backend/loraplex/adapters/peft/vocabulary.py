@@ -79,7 +79,7 @@ class VocabularyChanges:
         return shared | own
 
     def _take_head_bias(self) -> torch.Tensor:
-        """Returns the bias that PEFT would run with. One of its own goes with a matrix of its own."""
+        """Returns the bias that PEFT would run with. An own bias also gets an own matrix."""
         head, base = self._model.head, self._base().bias(self._model.head)
         own = self._layers.take_parameter(head, "bias", self.size)
         bias = base if own is None else own

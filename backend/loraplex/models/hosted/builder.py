@@ -113,7 +113,8 @@ def _auto_class(raw: dict[str, Any], trust_remote_code: bool) -> str:
             return "AutoModelForImageTextToText"
         if causal and (causal in classes or not classes or is_remote):
             return "AutoModelForCausalLM"
-    what = f"the architecture {shown(raw.get('architectures'))} (model_type {shown(raw.get('model_type'))})"
+    what = f"the architecture {shown(raw.get('architectures'))} "
+    what += f"(model_type {shown(raw.get('model_type'))})"
     if is_remote:
         raise InvalidArgumentError(
             f"{what} needs the code in the model's own repository. If you trust that code, set "
@@ -183,7 +184,7 @@ def _state_of(states: list[Any]) -> SequenceState:
 
 
 def _embedding_scale(embedding: Any) -> float:
-    """PEFT applies this attribute to its changes too. It knows of nothing else that a subclass does."""
+    """PEFT applies this attribute to its changes too, and nothing else that a subclass does."""
     scale = float(getattr(embedding, "embed_scale", 1))
     token_ids = torch.arange(min(8, embedding.num_embeddings), device=embedding.weight.device)
     if not torch.allclose(embedding(token_ids[None])[0], embedding.weight[token_ids] * scale):

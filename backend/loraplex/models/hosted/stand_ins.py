@@ -1,7 +1,7 @@
 """Rewires a transformers model, so that its modules hand their work to the current forward pass.
 
 Each module keeps its class and attributes, which model code may look at. Only its `forward` and its
-matrices are replaced. transformers' code passes no context down, so the pass is found in a variable.
+matrices are replaced. transformers' code passes no context down, so a variable holds the pass.
 """
 
 from collections.abc import Callable, Mapping

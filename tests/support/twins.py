@@ -36,7 +36,9 @@ _SIZES = {
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions|context_length": CONTEXT,
     r"sliding_window(_size)?|window_size|attention_(chunk|window)_size|index_topk": WINDOW,
     r"linear_(key|value)_head_dim|linear_head_dim|mamba_(d_head|head_dim)|index_head_dim": 16,
-    r"linear_num_(key_|value_)?heads|index_n_heads": 4,
+    r"linear_num_(key_|value_)?heads": 4,
+    # With few heads, a sparse attention's scores tie at zero, and the choice among ties varies.
+    r"index_n_heads": 32,
     r"mamba_(n|num)_heads|n_mamba_heads": 8,
     r"(ssm_)?state_size|mamba_d_state|(mamba_)?chunk_size": 8,
     r"mamba_d_ssm": 128,
@@ -94,6 +96,7 @@ def save_twin(folder, model_type):
         # Decay rates and the like keep their own initial values, which are in range.
         parameters = model.named_parameters()
         randomise((name, p) for name, p in parameters if name.endswith(("weight", "bias", "proj")))
+        model.generation_config = transformers.GenerationConfig()  # which forces no token
         model.save_pretrained(tiny.model)
         save_tokenizer(tiny.model)
         tiny.judge = TwinJudge(model_type, tiny)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from loraplex import InvalidArgumentError, Request
-from loraplex.engine.step_faults import compute
+from loraplex.engine.step_faults import run_isolating_faults
 from loraplex.runner.model_runner import ModelRunner
 from loraplex.scheduling.pages import AdapterNeed
 from loraplex.scheduling.prefixes import PrefixKeys
@@ -68,7 +68,7 @@ def test_a_sequence_that_uploads_ahead_keeps_no_page_of_a_failed_piece():
             raise MemoryError
         return [[] for _ in pieces]
 
-    compute(plan, run, scheduler, SimpleNamespace(require_device=lambda: None))
+    run_isolating_faults(plan, run, scheduler, SimpleNamespace(require_device=lambda: None))
     scheduler.remove(writer)
     assert (reader, 0, 9) in spans(step(scheduler))
 

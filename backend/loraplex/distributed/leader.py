@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from loraplex.distributed.link import Blend, Forget, Loaded, Place, Step
+from loraplex.distributed.link import Forget, Loaded, Mix, Place, Step
 from loraplex.distributed.workers import Workers
 from loraplex.layers.adaptation import Adaptation, DeviceAdapter
-from loraplex.runner.model_runner import Groups, ModelRunner, Runs, UseLogits
+from loraplex.runner.model_runner import LogitRows, ModelRunner, Runs, UseLogits
 from loraplex.runner.rank import Rank
 
 
@@ -26,7 +26,7 @@ class Leader(ModelRunner):
         self.num_pages = min(self.num_pages, *(report.num_pages for report in self._reports))
         self._keys: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._counter = itertools.count()
-        self._unsent: deque[Place | Blend | Forget | Step] = deque()  # any thread may append
+        self._unsent: deque[Place | Mix | Forget | Step] = deque()  # any thread may append
 
     def adopt(self, shards: Sequence[Adaptation]) -> Adaptation:
         own = replace(shards[0], least_pages=max(shard.num_pages for shard in shards))
@@ -38,13 +38,13 @@ class Leader(ModelRunner):
         self._unsent.append(Place(self._name(placed), self._keys[adaptation], tuple(pages)))
         return placed
 
-    def blend(self, terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:
-        blended = super().blend(terms)
+    def mix_adapters(self, terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:
+        mixed = super().mix_adapters(terms)
         keyed = [(self._keys[part], weight) for part, weight in terms]
-        self._unsent.append(Blend(self._name(blended), keyed))
-        return blended
+        self._unsent.append(Mix(self._name(mixed), keyed))
+        return mixed
 
-    def run(self, runs: Runs, groups: Groups, use: UseLogits) -> torch.Tensor:
+    def run(self, runs: Runs, groups: LogitRows, use: UseLogits) -> torch.Tensor:
         faults: list[Exception] = []
 
         def use_or_note(index: int, logits: torch.Tensor) -> None:

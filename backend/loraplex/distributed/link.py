@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from loraplex.kernels.memory import reserve
-from loraplex.runner.model_runner import Groups, Runs
+from loraplex.runner.model_runner import LogitRows, Runs
 from loraplex.runner.rank import RankPlan
 
 _HEADER = struct.Struct("Q")
@@ -33,7 +33,7 @@ class Place(NamedTuple):
     pages: tuple[int, ...]
 
 
-class Blend(NamedTuple):
+class Mix(NamedTuple):
     key: int
     terms: list[tuple[int, float]]
 
@@ -45,7 +45,7 @@ class Forget(NamedTuple):
 class Step(NamedTuple):
     runs: Runs  # without their adapters
     adapters: list[int | None]
-    groups: Groups
+    groups: LogitRows
 
 
 class Link:

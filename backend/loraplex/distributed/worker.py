@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from loraplex.distributed.collectives import Collectives
-from loraplex.distributed.link import Blend, Forget, Link, Loaded, Place, Start, Step
+from loraplex.distributed.link import Forget, Link, Loaded, Mix, Place, Start, Step
 from loraplex.loading.checkpoint import Checkpoint
 from loraplex.runner.model_runner import ModelRunner
 from loraplex.runner.rank import load_rank
@@ -53,8 +53,10 @@ def _follow(runner: ModelRunner, steps: Link, held: dict[int, Any]) -> None:
             match message:
                 case Place(key, shard, pages):
                     held[key] = runner.place(held[shard], pages)
-                case Blend(key, terms):
-                    held[key] = runner.blend([(held[part], weight) for part, weight in terms])
+                case Mix(key, terms):
+                    held[key] = runner.mix_adapters(
+                        [(held[part], weight) for part, weight in terms]
+                    )
                 case Forget(key):
                     del held[key]
                 case Step():

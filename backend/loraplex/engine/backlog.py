@@ -6,7 +6,7 @@ from loraplex.engine.request_state import RequestState
 from loraplex.inputs.checks import MAX_SCORES, count_scores
 from loraplex.scheduling.fairness import Tenant
 
-# This many tenants may each hold their limit. More split it.
+# Up to this many tenants get the full limit each. With more tenants, they share that total.
 _WHOLE_LIMITS = 4
 # Few answers with no max_tokens are longer, so scores are reserved for only so many at first.
 _USUAL_TOKENS = 512
@@ -101,7 +101,7 @@ def _is_open_ended(state: RequestState) -> bool:
 
 
 def _scores_held(state: RequestState) -> int:
-    """The most at one time. A stream's leave with each token."""
+    """The most log-probabilities that it holds at once. A stream holds only its prompt's."""
     params = state.prepared.params
     tokens = 0 if state.request.stream else params.max_tokens or 0
     if _is_open_ended(state) and not state.is_long:

@@ -1,5 +1,7 @@
 """The engine's loop, which owns all state that changes. Other threads reach it through its inbox.
 
+The caller drives it, by calling `step`. Under Triton, that is `Instance._run` in serving/.
+
 A request's way:
 
 1. `submit` checks its sampling keys, gives it a place in the queue, and starts the intake.
@@ -31,7 +33,7 @@ from loraplex.engine.request_state import RequestState
 from loraplex.engine.resident_adapters import ResidentAdapters, needs_of
 from loraplex.engine.sample import Sample
 from loraplex.engine.stats import EngineStats
-from loraplex.engine.step_faults import Items, compute
+from loraplex.engine.step_faults import Items, run_isolating_faults
 from loraplex.inputs.checks import read_sampling
 from loraplex.inputs.prepared import PreparedRequest
 from loraplex.inputs.request import Request
@@ -249,7 +251,7 @@ class EngineLoop:
             if selection := self._samples[sequence].prepared.selection:
                 with contextlib.suppress(RuntimeError):  # its own step will try again, and fail
                     self._residents.place_ahead(selection, sequence.adapter_pages)
-        outcomes = compute(batch, self._compute, self._scheduler, self._runner)
+        outcomes = run_isolating_faults(batch, self._compute, self._scheduler, self._runner)
         for item, outcome in zip(batch.items, outcomes, strict=True):
             if (sample := self._samples.get(item.sequence)) is None:
                 continue  # another sample of its request failed

@@ -28,7 +28,7 @@ class ResidentAdapters:
         self._runner = runner
         self._placed: dict[str, DeviceAdapter] = {}  # by digest
         # A mix lives for as long as a sample holds on to it.
-        self._blends: WeakValueDictionary[object, DeviceAdapter] = WeakValueDictionary()
+        self._mixes: WeakValueDictionary[object, DeviceAdapter] = WeakValueDictionary()
 
     def __contains__(self, digest: object) -> bool:
         return digest in self._placed
@@ -46,9 +46,9 @@ class ResidentAdapters:
         )
         if selection.is_plain and active:
             return terms[0][0]
-        if (blended := self._blends.get(terms)) is None:
-            blended = self._blends[terms] = self._runner.blend(terms)
-        return blended
+        if (mixed := self._mixes.get(terms)) is None:
+            mixed = self._mixes[terms] = self._runner.mix_adapters(terms)
+        return mixed
 
     def place_ahead(self, selection: Selection, pages: Sequence[Sequence[int]]) -> None:
         for (adapter, _), own in zip(selection.terms, pages, strict=True):

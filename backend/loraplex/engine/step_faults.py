@@ -15,7 +15,7 @@ Items = Sequence[ScheduledTokens]
 Outcome = list[Work] | Exception | None
 
 
-def compute(
+def run_isolating_faults(
     batch: ScheduledBatch,
     run: Callable[[Items], list[list[Work]]],
     scheduler: Scheduler,

@@ -102,7 +102,7 @@ class DeviceAdapter:
     head: TableEdit | None = None
 
 
-def blend(terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:
+def mix_adapters(terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:
     """The weighted sum of the deltas. Whatever else is changed is changed as in the first."""
     first = terms[0][0]
     features, deltas = Feature(0), []

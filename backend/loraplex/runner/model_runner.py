@@ -11,7 +11,7 @@ from loraplex.kernels.batching import Run, build_batch
 from loraplex.kernels.cpu.backend import CpuKernels
 from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.kernels.tiling import tile_adapter
-from loraplex.layers.adaptation import Adaptation, DeviceAdapter, Feature, TableEdit, blend
+from loraplex.layers.adaptation import Adaptation, DeviceAdapter, Feature, TableEdit, mix_adapters
 from loraplex.models.protocol import Replayable
 from loraplex.runner.cpu_programs import CpuPrograms
 from loraplex.runner.cuda_graphs import DecodeGraphs, replays_agree
@@ -20,7 +20,7 @@ from loraplex.runner.side_stream import SideStream
 from loraplex.runtime.errors import StoppedError
 
 Runs = Sequence[Run[DeviceAdapter]]
-Groups = Sequence[list[int]]  # rows of a step. Those of a group have the same LM head matrix
+LogitRows = Sequence[list[int]]  # rows of a step. Those of a group have the same LM head matrix
 UseLogits = Callable[[int, torch.Tensor], None]  # gets a group's index and its logits
 
 
@@ -59,11 +59,11 @@ class ModelRunner:
             return self.place(adaptation, pages)
         return adaptation.place(self.pool, pages, self.side_stream.copying)
 
-    def blend(self, terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:
-        return blend(terms)
+    def mix_adapters(self, terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:
+        return mix_adapters(terms)
 
     @torch.inference_mode()
-    def run(self, runs: Runs, groups: Groups, use: UseLogits) -> torch.Tensor:
+    def run(self, runs: Runs, groups: LogitRows, use: UseLogits) -> torch.Tensor:
         """Queues the forward pass, and then hands `use` the logits of one group at a time.
 
         Returns the hidden states of all rows, which the next step may overwrite.

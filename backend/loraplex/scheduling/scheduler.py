@@ -57,9 +57,9 @@ class ScheduledBatch(NamedTuple):
 class Scheduler:
     """Fair between tenants, first come, first served within one, and under one token budget.
 
-    The oldest running sequence is never preempted and nothing overtakes the head of the queue, so
-    every sequence that fits the empty pool finishes. A tenant whose work is over its share of a
-    step has its sequences take turns.
+    The oldest running sequence is never preempted. Nothing overtakes a sequence that waits for
+    pages, unless its tenant has spent its share of the step. So every sequence that fits the empty
+    pool finishes. A tenant whose work is over its share of a step has its sequences take turns.
     """
 
     def __init__(
@@ -138,7 +138,9 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _fill_step(self, *, may_admit: bool) -> tuple[list[ScheduledTokens], list[Sequence]]:
-        """After a preemption the pool is full, so a newcomer would be the next to go."""
+        """Chooses decodes, then prompts, then drafts. Also returns the sequences whose adapters
+        are uploaded a step early. `may_admit` is false after a preemption, when the pool is full.
+        """
         shares = self.shares
         costs = {s: self._cost(s, draws=True) for s in self.running if s.num_pending == 1}
         shares.begin_step(((s.tenant, cost) for s, cost in costs.items()), self.waiting.num_tenants)
@@ -253,25 +255,27 @@ class Scheduler:
         return Counter(sequence.tenant for sequence in self.running)
 
     def _victim(self, places: Counter[Tenant]) -> Sequence:
-        """The youngest of the tenant with the most. It is the oldest only if that runs alone."""
+        """The newest sequence of the tenant with the most. The oldest only if no other runs."""
         younger = [*self.running][:0:-1] or self.running
         return max(younger, key=lambda sequence: places[sequence.tenant] / sequence.tenant.weight)
 
     def _make_way(self) -> None:
         """Preempts for a newcomer, if another tenant has more than its share of the batch."""
-        head, served = self.waiting.head(self.shares.prompts.is_spent), self.waiting.served
+        newcomer, served = self.waiting.head(self.shares.prompts.is_spent), self.waiting.served
         while (
-            head and len(self.running) > 1 and self._fit(head, _requests_of(self.running)) is None
+            newcomer
+            and len(self.running) > 1
+            and self._fit(newcomer, _requests_of(self.running)) is None
         ):
             victim = self._victim(places := self._places())
             # A place among the requests comes free only when all of one's samples have left.
             leaving = [victim]
-            if not self._has_place(head, _requests_of(self.running)):
+            if not self._has_place(newcomer, _requests_of(self.running)):
                 leaving = [s for s in self.running if s.request == victim.request]
             if (
                 next(iter(self.running)) in leaving
-                or served[victim.tenant] < served[head.tenant]
-                or not may_displace(places, head.tenant, victim.tenant, len(leaving))
+                or served[victim.tenant] < served[newcomer.tenant]
+                or not may_displace(places, newcomer.tenant, victim.tenant, len(leaving))
             ):
                 return
             for sequence in reversed(leaving):
@@ -285,17 +289,17 @@ class Scheduler:
         served, is_spent = self.waiting.served, self.shares.prompts.is_spent
         begun[:] = (sequence for sequence in begun if not is_spent(sequence.tenant))
         oldest = min(begun, key=lambda sequence: served[sequence.tenant], default=None)
-        head = self.waiting.head(is_spent)
-        is_due = head and (oldest is None or served[head.tenant] < served[oldest.tenant])
+        newcomer = self.waiting.head(is_spent)
+        is_due = newcomer and (oldest is None or served[newcomer.tenant] < served[oldest.tenant])
         if (
-            head
+            newcomer
             and is_due
             and running is not None
-            and (found := self._fit(head, running)) is not None
+            and (found := self._fit(newcomer, running)) is not None
         ):
-            cold.update(n.digest for n in head.adapters if not self.pages.is_resident(n.digest))
-            self._admit(head, found)
-            return head
+            cold.update(n.digest for n in newcomer.adapters if not self.pages.is_resident(n.digest))
+            self._admit(newcomer, found)
+            return newcomer
         if oldest:
             begun.remove(oldest)
         return oldest

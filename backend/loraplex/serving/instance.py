@@ -65,7 +65,11 @@ class Instance:
 
     @property
     def is_ready(self) -> bool:
-        return self.failure is None and self._status.order < Order.DRAIN
+        return (
+            self._status.state != State.FAILED
+            and self.failure is None
+            and self._status.order < Order.DRAIN
+        )
 
     def execute(self, triton_requests: list[Any]) -> None:
         for triton_request in triton_requests:

@@ -30,7 +30,7 @@ from loraplex.runtime.errors import (
     UnavailableError,
     as_loraplex_error,
 )
-from loraplex.runtime.status import InstanceStatus
+from loraplex.runtime.status import InstanceStatus, State
 from loraplex.serving.outputs import output_arrays, to_arrays
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ _Arrays = dict[str, np.ndarray]
 
 @dataclass(eq=False)
 class Channel:
-    """The way back to one caller. From `unsent` on, the fields are the responder's."""
+    """The way back to one caller. Only the responder writes `unsent` and the fields below it."""
 
     sender: Any
     requested: frozenset[str]
@@ -57,9 +57,9 @@ class Channel:
     arrays: Callable[[Sequence[Output], frozenset[str]], _Arrays] = output_arrays
     unsent: dict[int, Output] = field(default_factory=dict)  # by sample
     is_whole: bool = False  # nothing follows the unsent outputs
-    ending: str | LoraplexError | None = None  # or this does
+    ending: str | LoraplexError | None = None  # a last text or error, sent after the unsent outputs
     request: Request | None = None
-    work: int = 0
+    load: int = 0  # its estimated output tokens, for balancing instances
     is_laying_out: bool = False
     is_cancelled: bool = False
     is_closed: bool = False
@@ -91,12 +91,12 @@ class Responder:
             self._status.add_load(1, 0)
         self._inbox.put(partial(self._open, channel))
 
-    def attach(self, channel: Channel, request: Request, work: int) -> None:
+    def attach(self, channel: Channel, request: Request, load: int) -> None:
         """From now on that request's updates go to the channel."""
         with self._status_lock:
             if not channel.is_closed:
-                channel.request, channel.work = request, work
-                self._status.add_load(0, work)
+                channel.request, channel.load = request, load
+                self._status.add_load(0, load)
         self._inbox.put(partial(self._attach, channel, request))
 
     def reply(self, channel: Channel, answer: str | LoraplexError) -> None:
@@ -123,7 +123,7 @@ class Responder:
             self._respond()
         except Exception as error:  # no request could end, so `serve` must start over
             log.exception("the responder failed")
-            log.critical("the responder has stopped: %r", error)
+            self._status.set_failed(State.FAILED, f"the responder has stopped: {error!r}")
 
     def _respond(self) -> None:
         next_poll = next_retry = 0.0
@@ -262,7 +262,7 @@ class Responder:
     def _close(self, channel: Channel) -> None:
         with self._status_lock:
             channel.is_closed = True
-            self._status.add_load(-1, -channel.work)
+            self._status.add_load(-1, -channel.load)
         channel.sender = None  # a worker may keep the channel for a while yet
         del self._channels[channel]
         self._forget_id(channel)

@@ -20,7 +20,7 @@ from loraplex_client.errors import InvalidArgumentError, LoraplexError, Unavaila
 from loraplex_client.gateway import completions, fields, metrics, offload, uploads
 from loraplex_client.gateway.access import Caller, Keys
 from loraplex_client.gateway.options import GatewayOptions, bracketed
-from loraplex_client.gateway.upstream import Target, Upstream
+from loraplex_client.gateway.upstream import Destination, Upstream
 from loraplex_client.gateway.wire import Answer, bounded, error_response, json_response, read_body
 
 # About how much JSON a model's card is.
@@ -141,7 +141,7 @@ class Gateway:
             return caller
         raise HTTPException(401, "send a valid API key, as Authorization: Bearer KEY")
 
-    async def _place(self, request: Request, name: str) -> tuple[Target, Path]:
+    async def _place(self, request: Request, name: str) -> tuple[Destination, Path]:
         if not (caller := self._identify(request)).is_admin:
             raise HTTPException(403, "this route needs the admin key")
         await self._upstream.models()

@@ -13,9 +13,9 @@ from loraplex_client.errors import UnavailableError
 from loraplex_client.gateway import offload
 from loraplex_client.gateway.access import Caller
 from loraplex_client.gateway.body import FieldError
-from loraplex_client.gateway.fields import Asked
+from loraplex_client.gateway.fields import CompletionRequest
 from loraplex_client.gateway.replies import ChatReply, Echo, Reply, TextReply
-from loraplex_client.gateway.upstream import Target, Upstream
+from loraplex_client.gateway.upstream import Destination, Upstream
 from loraplex_client.inputs import count_samples
 from loraplex_client.results import StreamReader, Tensors, read_completions
 
@@ -28,7 +28,7 @@ _TEXT_WEIGHT = 16
 
 
 async def answer(
-    upstream: Upstream, caller: Caller, asked: Asked, *, chat: bool
+    upstream: Upstream, caller: Caller, asked: CompletionRequest, *, chat: bool
 ) -> AsyncGenerator[bytes, None]:
     arrival = time.monotonic()
     target = await upstream.find(asked.model, caller)
@@ -91,8 +91,8 @@ class _Writer:
         return b'%s,"choices":[%s]}' % (offload.dump(body)[:-1], choices)
 
 
-def _check_size(asked: Asked, echoes: list[Echo]) -> None:
-    """The engine bounds each prompt's, but the answer holds them all, and each sample's echo."""
+def _check_size(asked: CompletionRequest, echoes: list[Echo]) -> None:
+    """Refuses too many scores or too much echoed text. The engine sees one prompt at a time."""
     count, num_samples = asked.options["logprobs"], count_samples(asked.options)
     if num_samples * sum(len(echo.text) for echo in echoes) > _MAX_ECHO_CHARACTERS:
         raise FieldError("echo", f"would repeat over {_MAX_ECHO_CHARACTERS} characters in all")
@@ -105,7 +105,9 @@ def _check_size(asked: Asked, echoes: list[Echo]) -> None:
         )
 
 
-async def _echo(upstream: Upstream, target: Target, prompt: Any, asked: Asked) -> Echo:
+async def _echo(
+    upstream: Upstream, target: Destination, prompt: Any, asked: CompletionRequest
+) -> Echo:
     async def decode(token_ids: list[int]) -> str:
         size = 8 * len(token_ids)
         return (await upstream.convert(target, "detokenize", size, token_ids=token_ids))["text"]
@@ -119,7 +121,7 @@ async def _echo(upstream: Upstream, target: Target, prompt: Any, asked: Asked) -
 
 
 async def _responses(
-    upstream: Upstream, target: Target, asked: Asked, arrival: float, index: int
+    upstream: Upstream, target: Destination, asked: CompletionRequest, arrival: float, index: int
 ) -> AsyncGenerator[_Response, None]:
     options = _with_time_left(asked.options, time.monotonic() - arrival) if index else asked.options
     # Only the first sample brings the prompt's scores, and the others' echoes need them too.

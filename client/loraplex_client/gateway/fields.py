@@ -60,7 +60,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 @dataclass
-class Asked:
+class CompletionRequest:
+    """A parsed completion or chat request."""
+
     model: str | None
     prompts: list[Any]
     options: dict[str, Any]  # for the client: sampling keys, and the tools
@@ -75,7 +77,7 @@ class Asked:
     max_calls: int | None = None
 
 
-def read_completion(body: Body) -> Asked:
+def read_completion(body: Body) -> CompletionRequest:
     prompt = body.take("prompt", str, list, required=True)
     prompts = [prompt] if isinstance(prompt, str) or _are_tokens(prompt) else prompt
     if not 0 < len(prompts) <= _MAX_PROMPTS or not all(
@@ -95,7 +97,7 @@ def read_completion(body: Body) -> Asked:
     return asked
 
 
-def read_chat(body: Body) -> Asked:
+def read_chat(body: Body) -> CompletionRequest:
     asked = _read_shared(body, [read_messages(body)])
     options = asked.options
     options["fill_context"] = True
@@ -131,11 +133,14 @@ def read_detokenize(body: Body) -> tuple[str | None, dict[str, Any]]:
 
 
 def finish(body: Body, **own: Any) -> None:
-    """Given the neutral values that depend on the route."""
+    """Refuses the fields that nobody took.
+
+    `own` gives this route's unimplemented fields, each with its one accepted value.
+    """
     body.finish(_IGNORED, _NEUTRAL | {name: (value,) for name, value in own.items()})
 
 
-def _read_tool_use(body: Body, asked: Asked) -> None:
+def _read_tool_use(body: Body, asked: CompletionRequest) -> None:
     options, tools = asked.options, read_tools(body)
     mode, allowed = read_tool_choice(body, tools)
     asked.max_calls = 1 if body.take("parallel_tool_calls", bool) is False else None
@@ -158,7 +163,7 @@ def _read_tool_use(body: Body, asked: Asked) -> None:
         options["json_schema"], asked.strict_names = {"x-tool-calls": options["tools"]}, strict
 
 
-def _read_shared(body: Body, prompts: list[Any]) -> Asked:
+def _read_shared(body: Body, prompts: list[Any]) -> CompletionRequest:
     options = {name: body.take(name) for name in _SAMPLING}
     options["n"] = body.take("n", int)
     options["keep_special_tokens"] = body.take("keep_special_tokens", list)
@@ -190,7 +195,9 @@ def _read_shared(body: Body, prompts: list[Any]) -> Asked:
     at_end, running = (_flag(streaming, x) for x in ("include_usage", "continuous_usage_stats"))
     streaming.finish(neutral={"include_obfuscation": (False,)})
     model, stream = body.take("model", str) or None, bool(body.take("stream", bool))
-    return Asked(model, prompts, options, stream, at_end or running, running, body.num_bytes)
+    return CompletionRequest(
+        model, prompts, options, stream, at_end or running, running, body.num_bytes
+    )
 
 
 def _flag(body: Body, name: str) -> bool:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from loraplex_client.gateway.fields import Asked
+from loraplex_client.gateway.fields import CompletionRequest
 from loraplex_client.gateway.offsets import Offsets
 from loraplex_client.gateway.tool_calls import CallReader
 from loraplex_client.inputs import count_samples
@@ -33,7 +33,7 @@ class Reply(ABC):
     prefix: str
     kinds: tuple[str, str]  # whole, and streamed
 
-    def __init__(self, asked: Asked, model: str) -> None:
+    def __init__(self, asked: CompletionRequest, model: str) -> None:
         self.asked = asked
         self._head = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
@@ -74,7 +74,7 @@ class Reply(ABC):
 class TextReply(Reply):
     prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, asked: Asked, model: str, echoes: list[Echo]) -> None:
+    def __init__(self, asked: CompletionRequest, model: str, echoes: list[Echo]) -> None:
         super().__init__(asked, model)
         self._echoes = echoes
         self._prompt_scores: dict[int, list[Any]] = {}  # only the first sample brings them
@@ -116,7 +116,7 @@ class TextReply(Reply):
 class ChatReply(Reply):
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, asked: Asked, model: str) -> None:
+    def __init__(self, asked: CompletionRequest, model: str) -> None:
         super().__init__(asked, model)
         self._readers = defaultdict[int, CallReader](
             lambda: CallReader(asked.tool_names, asked.max_calls, asked.strict_names)

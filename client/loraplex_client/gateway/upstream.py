@@ -28,7 +28,7 @@ _FACTS_SECONDS, _GLANCE_SECONDS = 4.0, 0.05
 _SLOW_CONTROLS, _SHORT_TEXT_BYTES = 2, 16 * 2**10
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     model: str  # in Triton
     adapter: str | None
     caller: Caller
@@ -87,14 +87,14 @@ class Upstream:
         return {name: self._facts[name] for name in ready}
 
     async def facts(self, model: str) -> dict[str, Any]:
-        """As they are now."""
+        """Asks the model for its facts, such as its context. If that fails, gives the last ones."""
         await self._read_facts(model)
         return self._facts[model]
 
     def public_name(self, model: str, adapter: str) -> str:
         return adapter if len(self._facts) == 1 else f"{model}/{adapter}"
 
-    async def find(self, name: str | None, caller: Caller) -> Target:
+    async def find(self, name: str | None, caller: Caller) -> Destination:
         """With several models an adapter is MODEL/NAME, or just NAME if only one model has it."""
         models = await self.models()
         if target := self.split(name, caller):
@@ -104,7 +104,7 @@ class Upstream:
         if name is None:
             raise InvalidArgumentError(f"model is required: one of {', '.join(models)}")
         found, refusal = [], None
-        for target in (Target(model, name, caller) for model in models):
+        for target in (Destination(model, name, caller) for model in models):
             try:
                 await self.ask(target, "adapters")
                 found.append(target)
@@ -117,27 +117,27 @@ class Upstream:
             raise refusal
         return found[0]
 
-    def split(self, name: str | None, caller: Caller) -> Target | None:
+    def split(self, name: str | None, caller: Caller) -> Destination | None:
         """None if only the adapters themselves could tell which model is meant."""
         by_source = [model for model, facts in self._facts.items() if facts["model"] == name]
         if name in self._facts or len(by_source) == 1:
-            return Target(name if name in self._facts else by_source[0], None, caller)
+            return Destination(name if name in self._facts else by_source[0], None, caller)
         if len(self._facts) == 1:
-            return Target(next(iter(self._facts)), name, caller)
+            return Destination(next(iter(self._facts)), name, caller)
         model, _, adapter = (name or "").partition("/")
         if model in self._facts and adapter:
-            return Target(model, adapter.replace(f"+{model}/", "+"), caller)
+            return Destination(model, adapter.replace(f"+{model}/", "+"), caller)
         return None
 
     async def ask(
-        self, target: Target, op: str, num_bytes: int = 0, /, **arguments: Any
+        self, target: Destination, op: str, num_bytes: int = 0, /, **arguments: Any
     ) -> dict[str, Any]:
         """A control about that adapter, as its caller sees it. `num_bytes` is of the arguments."""
         naming = {"adapter_id": target.adapter, "adapter_patterns": target.patterns}
         return await self._control(target.model, op, num_bytes, **naming, **arguments)
 
     async def convert(
-        self, target: Target, op: str, num_bytes: int, /, **arguments: Any
+        self, target: Destination, op: str, num_bytes: int, /, **arguments: Any
     ) -> dict[str, Any]:
         """Tokenizes or detokenizes. Long inputs take turns, and short ones go past them."""
         async with self._conversions if num_bytes > _SHORT_TEXT_BYTES else contextlib.nullcontext():
@@ -145,10 +145,10 @@ class Upstream:
 
     async def adapters(self, model: str, caller: Caller) -> list[dict[str, Any]]:
         async with self._listings:
-            return (await self.ask(Target(model, None, caller), "adapters"))["adapters"]
+            return (await self.ask(Destination(model, None, caller), "adapters"))["adapters"]
 
     def generate(
-        self, target: Target, prompt: Any, stream: bool, options: dict[str, Any]
+        self, target: Destination, prompt: Any, stream: bool, options: dict[str, Any]
     ) -> AsyncGenerator[Tensors, None]:
         own = {
             "cache_salt": target.caller.salt(options.get("cache_salt")),
@@ -161,7 +161,7 @@ class Upstream:
     async def close(self) -> None:
         await self._transport.close()
 
-    async def _refuse_clash(self, target: Target, name: str) -> None:
+    async def _refuse_clash(self, target: Destination, name: str) -> None:
         if target.patterns is None or any(fnmatchcase(name, x) for x in target.patterns):
             listing = await self._control(
                 target.model, "adapters", adapter_patterns=[glob.escape(name)]

@@ -4,9 +4,9 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	&& echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: setup demo lint compiled test test-fast test-sweep
+.PHONY: setup demo lint compiled test test-fast test-sweep test-models
 .PHONY: bench bench-adapters bench-admission bench-memory bench-images
-.PHONY: bench-gateway bench-operations soak fuzz load-tools
+.PHONY: bench-hosted bench-gateway bench-operations soak fuzz load-tools
 .PHONY: bench-reuse bench-latency bench-scaling bench-perplexity perf-analyzer install-check gpu-check
 
 setup: .venv/installed
@@ -50,8 +50,15 @@ test-fast: compiled .venv/deploy-tools
 test-sweep: compiled
 	$(PYTEST) -m sweep $(ARGS)
 
+# A tiny twin of every model type in transformers. It rewrites docs/model-types.md.
+test-models: compiled
+	OMP_WAIT_POLICY=passive $(BIN)/python -m tests.models.survey $(ARGS)
+
 bench: setup
 	$(BIN)/python -m benchmarks.standard $(ARGS)
+
+bench-hosted: setup
+	$(BIN)/python -m benchmarks.hosted $(ARGS)
 
 bench-gateway: setup
 	$(BIN)/python -m benchmarks.gateway

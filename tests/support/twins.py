@@ -32,7 +32,7 @@ _SIZES = {
     r".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|n_inner|dff|d_inner": 48,
     r"num_(local_)?experts|n_routed_experts|moe_num_experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts": 2,
-    r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
+    r"n_groups?|topk_group|n_shared_experts|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions|context_length": CONTEXT,
     r"sliding_window(_size)?|window_size|attention_(chunk|window)_size|index_topk": WINDOW,
     r"linear_(key|value)_head_dim|linear_head_dim|mamba_(d_head|head_dim)|index_head_dim": 16,
@@ -52,6 +52,11 @@ _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 _LATENT = {"num_key_value_heads": 4, "head_dim": None}
 # What the patterns cannot settle. None leaves a key at its default.
 _OWN = {
+    "bailing_hybrid": {"layer_types": _ATTENTION},
+    "kimi_linear": {"layer_types": _ATTENTION},
+    "nemotron": {"num_key_value_heads": 2},
+    "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 48},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
     "bamba": {"attn_layer_indices": [1, 3]},
     "codegen": {"n_ctx": CONTEXT},
     "gemma4_text": {"enable_moe_block": False, "layer_types": None},
@@ -119,16 +124,17 @@ def save_twin_adapter(tiny, name, **options):
 
 
 def linear_modules(model):
-    """PEFT refuses a LoRA on a Mamba's out_proj."""
+    """PEFT refuses a LoRA on a Mamba's out_proj, and cannot reload one on Laguna's shared experts."""
     plain = (torch.nn.Linear.forward, transformers.Conv1D.forward)
-    refused = "mamba" in model.config.model_type or hasattr(model.config, "mamba_expand")
-    refused |= model.config.model_type == "nemotron_h"
+    kind = model.config.model_type
+    is_mamba = "mamba" in kind or kind == "nemotron_h" or hasattr(model.config, "mamba_expand")
+    left_out = "out_proj" if is_mamba else "shared_experts" if kind == "laguna" else "lm_head"
     return [
         name
         for name, module in model.named_modules()
         if (type(module).forward in plain or type(module).__name__ == "FalconLinear")
         and module is not model.get_output_embeddings()
-        and not (refused and name.endswith("out_proj"))
+        and left_out not in name
     ]
 
 
@@ -150,4 +156,6 @@ def shrink(config_class):
 
 def _is_required(key):
     """Some configs leave these unset, although the model cannot do without them."""
-    return re.fullmatch(r"num_experts(_per_tok)?|n_routed_experts|head_dim|vocab_size", key)
+    return re.fullmatch(
+        r"num_experts(_per_tok)?|n_(routed|shared)_experts|head_dim|vocab_size", key
+    )

@@ -151,7 +151,8 @@ def _expert_modules(name: str, experts: Any) -> Iterator[tuple[str, list[Module]
 
 
 def _context_length(config: Any) -> int:
-    if "rope_type" in (getattr(config, "rope_parameters", None) or ()):
+    has_rope = "rope_type" in (getattr(config, "rope_parameters", None) or ())
+    if has_rope and hasattr(config, "max_position_embeddings"):
         return context_length(config)
     lengths = (getattr(config, key, None) for key in _LENGTH_KEYS)
     return next((n for n in lengths if isinstance(n, int) and n > 0), _DEFAULT_CONTEXT)

@@ -84,6 +84,8 @@ def survey(model: Any, kernels: Kernels, pool: Pool, hidden_size: int) -> Layout
     x = torch.ones(_SURVEY_TOKENS, hidden_size, device=kernels.device, dtype=kernels.dtype)
     step = _Survey(x, Rows(kernels, pool, [None] * _SURVEY_TOKENS))
     step.run(model, positions, positions)
+    if not step.layout.caches:
+        raise NotPackableError("it never calls the attention hook")
     if len({cache[:3] for cache in step.layout.caches}) != 1:
         raise NotPackableError("its layers do not all have the same attention heads")
     step.layout.caches[0].check()

@@ -48,9 +48,8 @@ def beside_native(scratch: Path, rounds: int) -> None:
             mix = workload.MIXES[name]
             cases = {"native": (native, mix), "hosted": (hosted, mix)}
             found = in_turns(cases, workload.NEW_TOKENS, rounds)
-            print(
-                f"{name}, hosted / native: {found['hosted'] / found['native']:.2f} (target: {target})"
-            )
+            ratio = found["hosted"] / found["native"]
+            print(f"{name}, hosted / native: {ratio:.2f} (target: {target})")
 
 
 def write_expert_adapter(folder: Path, model: Path, seed: int) -> None:
@@ -92,9 +91,7 @@ def on_experts(scratch: Path, rounds: int) -> None:
     lengths = {"min_new_tokens": MOE_TOKENS, "max_new_tokens": MOE_TOKENS}
     judge.generate(input_ids=torch.tensor([prompt]), do_sample=False, **lengths)
     theirs = MOE_TOKENS / (time.perf_counter() - start)
-    print(
-        f"PEFT: {theirs:.2f} tokens/s. distinct / PEFT: {found['distinct'] / theirs:.1f} (target: 4)"
-    )
+    print(f"PEFT: {theirs:.2f} tokens/s. Ours / PEFT: {found['distinct'] / theirs:.1f} (target: 4)")
 
 
 def main() -> None:

@@ -57,9 +57,9 @@ def write_table(results):
 
     lines = [
         "# Model types\n",
-        f"`make test-models` wrote this page with transformers {transformers.__version__}. It serves "
-        "a tiny random twin of each type, with two\nadapters and the base model in one batch, and "
-        "compares the answers with PEFT's. [Base models](models.md) explains the ways.\n",
+        f"`make test-models` wrote this page with transformers {transformers.__version__}. "
+        "It serves a tiny random twin of each type, with two\nadapters and the base model in one "
+        "batch, and compares the answers with PEFT's. [Base models](models.md) explains the ways.\n",
         "A real checkpoint may set options that its twin does not, so the way is chosen again each "
         "time a server starts.\n",
         "| way | `model_type` |\n|---|---|",
@@ -67,8 +67,8 @@ def write_table(results):
         "\n## Refused\n\n| `model_type` | reason |\n|---|---|",
         *(f"| `{t}` | {d.replace('|', '/')} |" for t, o, d in results if o == "refused"),
         "\n## Untested\n",
-        "transformers could not build or run these at the twins' sizes. A real checkpoint of one is "
-        f"served if it passes the\ncomparison at start-up: {listed('no twin')}.",
+        "transformers could not build or run these at the twins' sizes. A real checkpoint of one "
+        "is served if it passes the\ncomparison at start-up: " + listed("no twin") + ".",
     ]
     TABLE.write_text("\n".join(lines) + "\n")
 

@@ -32,7 +32,8 @@ _SIZES = {
     r".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|n_inner|dff|d_inner": 48,
     r"num_(local_)?experts|n_routed_experts|moe_num_experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts": 2,
-    r"n_groups?|topk_group|n_shared_experts|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
+    r"n_groups?|topk_group|n_shared_experts|mamba_n_groups": 1,
+    r"first_k_dense_replace|num_dense_layers": 1,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions|context_length": CONTEXT,
     r"sliding_window(_size)?|window_size|attention_(chunk|window)_size|index_topk": WINDOW,
     r"linear_(key|value)_head_dim|linear_head_dim|mamba_(d_head|head_dim)|index_head_dim": 16,
@@ -88,7 +89,7 @@ def auto_class(model_type):
 
 
 def save_twin(folder, model_type):
-    """With the adapters "all", on every linear module, and "some", on those of every other layer."""
+    """With the adapters "all", on every linear module, and "some", on a third of them."""
     tiny = Tiny(folder / "model", folder / "adapters")
     try:
         config = shrink(type(transformers.AutoConfig.for_model(model_type)))
@@ -124,7 +125,7 @@ def save_twin_adapter(tiny, name, **options):
 
 
 def linear_modules(model):
-    """PEFT refuses a LoRA on a Mamba's out_proj, and cannot reload one on Laguna's shared experts."""
+    """PEFT refuses a LoRA on a Mamba's out_proj, and loses one on Laguna's shared experts."""
     plain = (torch.nn.Linear.forward, transformers.Conv1D.forward)
     kind = model.config.model_type
     is_mamba = "mamba" in kind or kind == "nemotron_h" or hasattr(model.config, "mamba_expand")

@@ -59,7 +59,7 @@ def write_table(results):
         "# Model types\n",
         f"`make test-models` wrote this page with transformers {transformers.__version__}. "
         "It serves a tiny random twin of each type, with two\nadapters and the base model in one "
-        "batch, and compares the answers with PEFT's. [Base models](models.md) explains the ways.\n",
+        "batch, and compares the answers with PEFT's. [Base models](models.md) has the ways.\n",
         "A real checkpoint may set options that its twin does not, so the way is chosen again each "
         "time a server starts.\n",
         "| way | `model_type` |\n|---|---|",

@@ -142,10 +142,12 @@ def linear_modules(model):
 def shrink(config_class):
     default, sizes = config_class(), {}
     accepted = inspect.signature(config_class.__init__).parameters
-    for key, value in vars(default).items():
+    for key in accepted:
+        # A key may be stored under another name, and some attributes raise when they are read.
+        value = vars(default).get(key, vars(default).get(default.attribute_map.get(key)))
         if isinstance(value, transformers.PreTrainedConfig):
             sizes[key] = shrink(type(value))
-        elif key in accepted and (isinstance(value, int) or _is_required(key)):
+        elif isinstance(value, int) or _is_required(key):
             patterns = (pattern for pattern in _SIZES if re.fullmatch(pattern, key))
             if pattern := next(patterns, None):
                 sizes[key] = _SIZES[pattern]

@@ -46,7 +46,7 @@ class Module(NamedTuple):
 
     @property
     def is_norm(self) -> bool:
-        return self.kind in ("expert", "norm", "head_norm")
+        return self.kind in ("norm", "head_norm")
 
 
 class TorchModule(NamedTuple):

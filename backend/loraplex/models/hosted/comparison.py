@@ -44,7 +44,7 @@ class Comparison:
         self._kernels, self._generator = kernels, torch.Generator().manual_seed(0)
         self._token_ids = [self._draw_tokens(model, spec, length) for length in LENGTHS]
         self.called: set[str] = set()  # the norms and routers that the model calls as modules
-        adapted = {*spec.projections} - {m for m in spec.modules if m.kind == "expert"}
+        adapted = {module for module in spec.modules if module.kind == "linear"}
         adapted |= {*spec.experts[0].downs} if spec.experts else set()
         pairs = ((m, weight) for m, weight, _ in matrices(model, spec) if m in adapted)
         self._deltas = {module: self._draw_delta(weight) for module, weight in pairs}

@@ -17,7 +17,7 @@ from loraplex.distributed.collectives import Collectives
 from loraplex.distributed.link import Forget
 from loraplex.distributed.workers import Workers
 from loraplex.engine import assembly
-from loraplex.runner import step as runner
+from loraplex.runner import heads
 from tests.support.engines import DEVICE, check_staggered, greedy, make_engine, step_until
 from tests.support.forked_ranks import running_ranks
 from tests.support.tiny import SIZES, random_prompt
@@ -114,7 +114,7 @@ def test_workers_forget_what_the_first_rank_drops(tiny, monkeypatch):
 def test_a_fault_in_sampling_leaves_the_ranks_in_step(tiny, monkeypatch):
     with make_engine(tiny, tensor_parallel=2) as engine:
         with monkeypatch.context() as patch:
-            patch.setattr(runner, "choose_tokens", lambda *_: 1 / 0)
+            patch.setattr(heads, "choose_tokens", lambda *_: 1 / 0)
             with pytest.raises(LoraplexError, match="ZeroDivisionError"):
                 engine.generate([greedy([5, 6, 7], "full", prompt_logprobs=1)])
         check_staggered(engine, tiny.judge, [greedy([5, 6, 7], "full")])

@@ -95,7 +95,7 @@ class Moves(stateful.RuleBasedStateMachine):
             jobs = self.engine._loop._states.values()
             held = {
                 *self.cache._latest.values(),
-                *(v for j in jobs for v in j.lease.versions.values()),
+                *(v for j in jobs for v in j.lease.entries.values()),
             }
             assert sum(version.num_bytes for version in held) <= self.cache.num_bytes
             assert all(v.adapter and not v.users for v in self.cache._idle)

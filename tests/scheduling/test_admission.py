@@ -115,3 +115,12 @@ def test_prompts_keep_to_their_share_only_while_others_decode(share, tokens):
     assert spans(step(scheduler)) == [(first, 2, 3), (long, 0, tokens)]
     scheduler.remove(first)
     assert spans(step(scheduler)) == [(long, tokens, tokens + 20)]
+
+
+def test_a_running_requests_later_samples_are_not_held():
+    scheduler = make(accumulate_requests=3)
+    first = add(scheduler, 2)
+    step(scheduler)
+    later, arrival = add(scheduler, 2, request=first.request), add(scheduler, 2)
+    step(scheduler)
+    assert (list(scheduler.running), list(scheduler.held)) == ([first, later], [arrival])

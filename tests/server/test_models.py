@@ -178,7 +178,7 @@ def test_arrivals_are_held_until_enough_wait_and_can_be_cancelled(several):
                         assert info["running"]
 
             def ask():
-                return asyncio.create_task(client.generate([5], max_tokens=1))
+                return asyncio.create_task(client.generate([5], "q-v", max_tokens=1))
 
             async with client.stream([5], n=128, max_tokens=300, ignore_eos=True) as busy:
                 await anext(busy)

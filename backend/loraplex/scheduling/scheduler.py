@@ -89,7 +89,10 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.enrol(sequence)
-        self.held[sequence] = self.num_steps
+        if sequence.request in self.running_requests:  # a later sample, and no new arrival
+            self.waiting.push(sequence)
+        else:
+            self.held[sequence] = self.num_steps
 
     def remove(self, sequence: Sequence) -> None:
         """Frees whatever the sequence holds, at once."""

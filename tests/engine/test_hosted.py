@@ -104,14 +104,14 @@ def test_the_older_keys_with_a_module_for_each_expert(twin, kind, block, names):
         for layer in range(config.num_hidden_layers):
             for name, (rows, columns) in (modules | {"gate": (4, hidden)}).items():
                 key = f"base_model.model.model.layers.{layer}.{block}.{name}"
-                tensors[f"{key}.lora_A.weight"] = torch.randn(3, columns) / 30
-                tensors[f"{key}.lora_B.weight"] = torch.randn(rows, 3) / 10
+                tensors[f"{key}.lora_A.weight"] = torch.randn(3, columns) / 8
+                tensors[f"{key}.lora_B.weight"] = torch.randn(rows, 3) / 4
 
     edit_weights(folder, fill)
     edit_config(folder, target_modules=[*names, "gate"])
     check_twin(tiny, ("older", None))
-    base, _ = tiny.judge.score(None, [5, 6], [7])
-    assert (tiny.judge.score("older", [5, 6], [7])[0] - base).abs() > 0.02
+    base, adapted = (tiny.judge.logprobs(name, random_prompt(9)) for name in (None, "older"))
+    assert (adapted - base).abs().mean() > 0.02  # so PEFT has read those keys too
 
 
 @pytest.mark.slow

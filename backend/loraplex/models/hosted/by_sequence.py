@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import torch
-from greenlet import getcurrent, greenlet
+from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
 
 from loraplex.kernels.batching import Batch
 from loraplex.kernels.interface import Kernels
@@ -197,7 +197,7 @@ def _tensors(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
         return
-    members = value.values() if isinstance(value, Mapping) else ()
-    members = value if isinstance(value, list | tuple) else members
+    items = [*value.values()] if isinstance(value, Mapping) else value
+    members = items if isinstance(items, list | tuple) else ()
     for member in (*members, *getattr(value, "__dict__", {}).values()):
         yield from _tensors(member, seen)

@@ -46,7 +46,8 @@ def describe(model: Any, builder: ModelBuilder) -> ModelSpec:
             declare(described._replace(has_bias=module.bias is not None, transposed=is_conv))
         elif is_experts(module):
             parts = {key: tuple(map(declare, own)) for key, own in _expert_modules(name, module)}
-            banks.append(ExpertBank(name, len(module.down_proj), *parts.values(), tuple(parts)))
+            ups, downs = parts.values()
+            banks.append(ExpertBank(name, len(module.down_proj), ups, downs, tuple(parts)))
         elif shapes := _own_shapes(module):
             is_router = len(shapes.get("weight", ())) == 2 and not isinstance(module, nn.Linear)
             if (_ROUTER if is_router else _NORM).search(type(module).__name__):

@@ -7,9 +7,10 @@ import pytest
 import transformers
 
 from loraplex.launch.cli import main
+from loraplex.loading.download import locate_model
 from tests.support.judge import Judge
 from tests.support.server import Server
-from tests.support.tiny import FAMILIES, random_prompt
+from tests.support.tiny import FAMILIES, Tiny, random_prompt, save_adapter
 from tests.support.traffic import check_mixed_traffic
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,3 +58,25 @@ def test_smollm2_from_the_checked_in_repository():
         answer = client.generate(chat, "json", temperature=0)
     assert (answer.finish_reason, answer.num_input_tokens) == ("stop", len(prompt))
     assert set(json.loads(answer.text)) == {"topic", "answer", "keywords"}
+
+
+_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"], "r": 2}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("EleutherAI/pythia-160m", {"target_modules": "all-linear"}),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", _EXPERTS | {"target_modules": ["v_proj"]}),
+    ],
+    ids=["pythia", "granite"],
+)
+def test_a_published_model_that_is_hosted(tmp_path, name, options):
+    tiny = Tiny(locate_model(name), tmp_path)
+    save_adapter(tmp_path / "own", tiny.model, options | {"lora_alpha": 0.1})
+    story = tiny.tokenizer.encode("The keeper climbed the stairs and lit the lamp. " * 4)
+    requests = [("own", story, 12), (None, story[:20], 12), ("own", story[:7], 12)]
+    with Server.serve(tiny, "--device=cpu", "--memory=256MiB", "--max-batch-tokens=32") as server:
+        assert "(transformers, packed). Try:" in server.log
+        check_mixed_traffic(server, tiny.judge, requests, 1)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from loraplex.layers.sharding import Shard
 from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.download import locate_model
 from loraplex.models.choice import read_spec
+from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, NotFoundError
 from loraplex.runtime.settings import Settings
 from loraplex.runtime.values import format_size
@@ -65,7 +67,7 @@ def check(name: str, settings: Settings, *, verify: bool) -> None:
             raise InvalidArgumentError("PEFT cannot load mlx-lm's format, so --verify has no judge")
         if reader.model.family == "baichuan":
             raise InvalidArgumentError("transformers has no Baichuan, so --verify has no judge")
-        error_size = _compare_with_peft(folder, model, adapter, reader.model.vocab_size)
+        error_size = _compare_with_peft(folder, settings, adapter, reader.model)
         if not error_size <= _TOLERANCE:
             raise LoraplexError(f"{name} differs from PEFT by {error_size:.2g} in log-probability")
         print(f"  equals PEFT on {len(_PROMPTS)} prompts, within {error_size:.1g}")
@@ -91,7 +93,7 @@ def _make_reader(settings: Settings) -> AdapterReader:
     folder = locate_model(settings.model, weights=False)
     spec = read_spec(folder, settings)
     base = cache(lambda: Checkpoint(locate_model(settings.model), spec))
-    text = TextReader(folder, TextRules.read(folder))
+    text = TextReader(folder, TextRules.read(folder, None, settings.trust_remote_code))
     return AdapterReader(
         settings.model,
         spec,
@@ -104,7 +106,9 @@ def _make_reader(settings: Settings) -> AdapterReader:
 
 
 @torch.no_grad()
-def _compare_with_peft(folder: Path, model: str, adapter: Adapter, vocab_size: int) -> float:
+def _compare_with_peft(
+    folder: Path, settings: Settings, adapter: Adapter, spec: ModelSpec
+) -> float:
     """The largest gap in any token's log-probability, or between a greedy choice and the best."""
     if importlib.util.find_spec("peft") is None:
         raise LoraplexError("--verify needs PEFT: run `pip install peft`")
@@ -118,7 +122,7 @@ def _compare_with_peft(folder: Path, model: str, adapter: Adapter, vocab_size: i
     )
     requests = [ask(input_ids=prompt) for prompt in prompts]
     pixels: list[dict[str, Any]] = [{} for _ in prompts]
-    with Engine(Settings(model, adapter=(f"it={folder}",)), "cpu") as engine:
+    with Engine(replace(settings, adapter=(f"it={folder}",)), "cpu") as engine:
         if tokenizer.processor is not None and adapter.tower is not None:
             image, file = Image.radial_gradient("L").resize((256, 64)).convert("RGB"), io.BytesIO()
             image.save(file, "PNG")
@@ -130,11 +134,15 @@ def _compare_with_peft(folder: Path, model: str, adapter: Adapter, vocab_size: i
         answers = engine.generate(requests)
 
     auto = "AutoModelForImageTextToText" if tokenizer.processor else "AutoModelForCausalLM"
+    auto = getattr(spec.builder, "auto_class", auto)  # a hosted model's own
     # Some versions skip Gemma 2's cap on the scores, unless the attention is eager.
     base = getattr(transformers, auto).from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
+        settings.model,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        trust_remote_code=settings.trust_remote_code,
     )
-    if adapter.adaptation.vocab_size != vocab_size:
+    if adapter.adaptation.vocab_size != spec.vocab_size:
         base.resize_token_embeddings(adapter.adaptation.vocab_size, mean_resizing=False)
     judge = peft.PeftModel.from_pretrained(base, folder).eval()
     gaps = []

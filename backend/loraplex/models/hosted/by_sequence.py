@@ -183,8 +183,8 @@ class _SequencePass:
         if owner.mode.takes_positions:
             arguments["position_ids"] = torch.arange(start, end, device=device)[None]
         current_pass.set(self)  # each greenlet has its own variables
-        token_ids = torch.tensor([history.token_ids[start:]], device=device)
-        output = owner.model(input_ids=token_ids, **arguments)
+        self.token_ids = torch.tensor(history.token_ids[start:], device=device)
+        output = owner.model(input_ids=self.token_ids[None], **arguments)
         if arguments["use_cache"]:
             history.cache = output[owner.cache_name]
 

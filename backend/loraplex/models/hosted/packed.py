@@ -100,7 +100,7 @@ class _Pass:
         self._hidden: torch.Tensor | None = None
 
     def run(self, model: Any, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        token = current_pass.set(self)
+        self.token_ids, token = token_ids, current_pass.set(self)
         try:
             with contextlib.suppress(_ReachedHeadError):
                 model(input_ids=token_ids[None], position_ids=positions[None], use_cache=False)

@@ -22,6 +22,7 @@ from loraplex.layers.rows import Rows
 from loraplex.models.hosted.weights import HostedWeights, LazyWeight
 from loraplex.models.protocol import WeightLoader
 from loraplex.models.spec import ModelSpec
+from loraplex.runtime.errors import InvalidArgumentError
 
 # Computes one row of output for each row of its input tensors, given those rows' adapters.
 RowLayer = Callable[..., torch.Tensor]
@@ -32,6 +33,7 @@ EditedCall = Callable[[Mapping[str, ParameterEdit]], Any]
 class ForwardPass(Protocol):
     """One call of the transformers model."""
 
+    token_ids: torch.Tensor
     embeddings: torch.Tensor  # [tokens, hidden], with the adapters' changes
 
     def apply(self, layer: RowLayer, *inputs: torch.Tensor) -> torch.Tensor:
@@ -123,7 +125,13 @@ def _linear(layer: _LinearLayer, x: torch.Tensor) -> torch.Tensor:
 
 
 def _embed(token_ids: torch.Tensor) -> torch.Tensor:
-    return current_pass.get().embeddings.view(*token_ids.shape, -1).clone()
+    step = current_pass.get()
+    if not torch.equal(token_ids.flatten(), step.token_ids):
+        raise InvalidArgumentError(
+            "the model swaps one of these tokens for another, as it does an image's placeholder. "
+            "Leave placeholder tokens out of the prompt"
+        )
+    return step.embeddings.view(*token_ids.shape, -1).clone()
 
 
 def _reach_head(hidden: torch.Tensor) -> torch.Tensor:

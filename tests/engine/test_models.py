@@ -38,7 +38,7 @@ def copy(tiny, tmp_path):
 def test_what_the_decoder_lacks_is_refused_by_name(copy, changes, message):
     edit_json(copy.model / "config.json", **changes)
     with pytest.raises(InvalidArgumentError, match=message):
-        make_engine(copy)
+        make_engine(copy, model_impl="native")
 
 
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])

@@ -75,7 +75,7 @@ def test_a_gpu_that_is_hidden_or_absent_is_no_warning(idle_gpu, monkeypatch, cap
 
 
 def running(name="loraplex", device="auto", ranks=("cpu",), listed=(), **info):
-    info = {"device": ranks[0], "dtype": "float32", "quantize": None} | info
+    info = {"device": ranks[0], "dtype": "float32", "quantize": None, "model_impl": "native"} | info
     info["ranks"] = [{"device": rank} for rank in ranks]
     config = {"instance_group": [{"gpus": listed}]}
     return ready.Running.of(TritonModel(Settings("m"), name, device), info, config)
@@ -90,12 +90,15 @@ def test_serve_warns_when_auto_passes_over_a_gpu(idle_gpu):
 @pytest.mark.parametrize(
     ("models", "words"),
     [
-        ([running(), running("b")], "Running on cpu in float32"),
-        ([running(ranks=["cuda:1"], listed=[0, 1], dtype="float16")], "on cuda:0,1 in float16"),
-        ([running(ranks=["cuda:2", "cuda:3"])], "on cuda:2,3 in float32"),
+        ([running(), running("b")], "Running on cpu in float32 (native)"),
+        (
+            [running(ranks=["cuda:1"], listed=[0, 1], dtype="float16")],
+            "on cuda:0,1 in float16 (native)",
+        ),
+        ([running(ranks=["cuda:2", "cuda:3"])], "on cuda:2,3 in float32 (native)"),
         (
             [running(), running("b", quantize="int8")],
-            ", b runs on cpu in float32 with int8 weights",
+            ", b runs on cpu in float32 with int8 weights (native)",
         ),
         ([], "No model is loaded"),
     ],

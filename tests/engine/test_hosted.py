@@ -162,6 +162,13 @@ def test_an_option_that_the_native_family_lacks_is_hosted(tiny, tmp_path):
         make_engine(own, model_impl="native")
 
 
+def test_an_adapter_in_the_models_own_folder_is_not_applied(tiny, tmp_path):
+    model = shutil.copytree(tiny.model, tmp_path / "model")
+    shutil.copytree(tiny.adapters / "full", model, dirs_exist_ok=True)
+    with make_engine(Tiny(model, tiny.adapters), model_impl="transformers") as engine:
+        check_staggered(engine, tiny.judge, [greedy(random_prompt(9), x) for x in (None, "q-v")])
+
+
 @pytest.mark.slow
 def test_a_model_that_is_not_causal_is_refused(twin, tmp_path):
     model = shutil.copytree(twin("bert").model, tmp_path / "model")

@@ -155,7 +155,7 @@ class Intake:
         text = self._text(selection)
         with self.kernels.spare_cores(int(is_long(request))):
             prompt = read_prompt(text, request, self.settings, limit)
-        if self.spec.idle_parts and (prompt.pictures or len(request.chunks or ()) > 1):
+        if self.spec.lacks_pictures and (prompt.pictures or len(request.chunks or ()) > 1):
             raise InvalidArgumentError(
                 f"this {self.spec.family} model is served for text only. Send one text chunk"
             )

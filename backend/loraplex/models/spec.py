@@ -79,6 +79,7 @@ class ModelSpec:
     experts: tuple[ExpertBank, ...] = ()  # their modules are among `modules`
     torch_modules: tuple[TorchModule, ...] = ()  # norms and routers, outside any vision tower
     idle_parts: tuple[str, ...] = ()  # modules that no text passes through
+    lacks_pictures: bool = False  # the model can read them, but it is served for text only
 
     def __post_init__(self) -> None:
         for cache in self._paged:

@@ -1,6 +1,7 @@
 """Loads a transformers model, and picks the fastest way to run it that gives its own answers."""
 
 import logging
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -49,6 +50,8 @@ class HostedBuilder:
             spec = describe(model, self)
             for name in spec.idle_parts:
                 model.get_submodule(name).to("meta")
+            if spec.lacks_pictures:
+                log.warning("this %s model is served for text only", spec.family)
             _move(model, loader.kernels.device)
             if loader.is_lossy:
                 _round_as_served(model, spec, loader)
@@ -66,7 +69,7 @@ class HostedBuilder:
             return _choose_way(model, spec, comparison, *ends)._replace(base=weights)
 
     def _load(self, folder: Path, dtype: torch.dtype) -> Any:
-        with ascii_alias(folder) as alias:
+        with _without_adapter(folder) as plain, ascii_alias(plain) as alias:
             model, report = getattr(transformers, self.auto_class).from_pretrained(
                 alias,
                 dtype=dtype,
@@ -87,7 +90,11 @@ def read_hosted_spec(folder: Path, trust_remote_code: bool) -> ModelSpec:
     """Builds the model without weights. Raises for one that cannot be hosted."""
     raw = read_object(folder / "config.json")
     builder = HostedBuilder(_auto_class(raw, trust_remote_code), trust_remote_code)
-    with _refusing("transformers rejects the model's config"), ascii_alias(folder) as alias:
+    with (
+        _refusing("transformers rejects the model's config"),
+        _without_adapter(folder) as plain,
+        ascii_alias(plain) as alias,
+    ):
         config = transformers.AutoConfig.from_pretrained(alias, trust_remote_code=trust_remote_code)
         with torch.device("meta"):
             model = getattr(transformers, builder.auto_class).from_config(
@@ -206,6 +213,19 @@ def _round_as_served(model: Any, spec: ModelSpec, loader: WeightLoader) -> None:
     head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
     for module, weight, _ in matrices(model, spec):
         weight.copy_(loader.round(module, weight))
+
+
+@contextmanager
+def _without_adapter(folder: Path) -> Iterator[Path]:
+    """transformers would apply an adapter that lies in the model's own folder."""
+    if not (folder / "adapter_config.json").exists():
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="loraplex-") as links:
+        for path in folder.iterdir():
+            if path.name != "adapter_config.json":
+                Path(links, path.name).symlink_to(path.absolute())
+        yield Path(links)
 
 
 @contextmanager

@@ -70,6 +70,7 @@ def describe(model: Any, builder: ModelBuilder) -> ModelSpec:
         experts=tuple(banks),
         torch_modules=tuple(others),
         idle_parts=idle,
+        lacks_pictures=bool(idle) or hasattr(model.config, "vision_config"),
         implementation="transformers",
     )
 

@@ -20,7 +20,7 @@ from loraplex.layers.sharding import Shard
 from loraplex.models.hosted import packed
 from loraplex.models.hosted.by_sequence import MODES, SequenceModel
 from loraplex.models.hosted.comparison import CHUNKED, LENGTHS, WHOLE, Comparison, fit_logits
-from loraplex.models.hosted.inventory import describe
+from loraplex.models.hosted.inventory import describe, idle_parts
 from loraplex.models.hosted.stand_ins import rewire
 from loraplex.models.hosted.weights import HostedWeights, matrices
 from loraplex.models.protocol import WeightLoader
@@ -77,7 +77,7 @@ class HostedBuilder:
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
             )
-        idle = tuple(f"{name}." for name in describe(model, self).idle_parts)
+        idle = tuple(f"{name}." for name in idle_parts(model))
         if missing := sorted(key for key in report["missing_keys"] if not key.startswith(idle)):
             raise InvalidArgumentError(
                 f"the model's weights lack {len(missing)} tensors, such as {missing[0]}. "
@@ -136,7 +136,7 @@ def _auto_class(raw: dict[str, Any], trust_remote_code: bool) -> str:
 def _choose_way(
     model: Any, spec: ModelSpec, comparison: Comparison, embedding: Embedding, lm_head: LmHead
 ) -> Built:
-    kernels, reasons = lm_head.kernels, []
+    kernels = lm_head.kernels
     with _refusing("the model fails on Loraplex's layers"):
         plainest = SequenceModel(model, MODES[-1], embedding, lm_head, kernels)
         rounding, _ = comparison.error(plainest, spec, WHOLE)
@@ -169,17 +169,17 @@ def _choose_way(
         try:
             error_size, states = comparison.error(candidate, spec, CHUNKED)
         except Exception as error:
-            reasons.append(_first_line(error))
+            reason = _first_line(error)
             continue
         if error_size <= tolerance:
             if mode.resumes == "never":
                 log.warning("the model's cache gives other answers, so each step is computed anew")
             name = "transformers, by sequence" + ", no cache" * (mode.resumes == "never")
             return Built(candidate, replace(spec, caches=(_state_of(states),), implementation=name))
-        reasons.append(f"they differ by {error_size:.2g}")
+        reason = f"they differ by {error_size:.2g}"
     raise InvalidArgumentError(
         "the model gives a token other results when later tokens are there, so it is not causal "
-        f"({reasons[-1]})"
+        f"({reason})"
     )
 
 

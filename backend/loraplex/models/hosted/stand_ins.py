@@ -71,8 +71,6 @@ def rewire(
     for other in spec.torch_modules:
         own = model.get_submodule(other.name)
         own.forward = partial(_call_module, other.name, own, own.forward)
-    for name in spec.idle_parts:
-        model.get_submodule(name).to("meta")
 
     embedding, lm_head = loader.embedding_and_head()
     table = replace(lm_head.linear, weight=embedding.table, scales=None)

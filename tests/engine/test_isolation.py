@@ -129,6 +129,7 @@ def test_an_adapter_that_overflows_fails_alone_and_caches_nothing(tiny, tmp_path
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ],
 )
+@pytest.mark.slow
 def test_an_adapters_template_is_bounded(tiny, tmp_path, monkeypatch, template, message):
     monkeypatch.setattr(sandbox, "_banned", {})
     own = tiny.copy(tmp_path)
@@ -149,6 +150,7 @@ def test_an_adapters_template_is_bounded(tiny, tmp_path, monkeypatch, template, 
     ],
     ids=["pattern", "rank", "size"],
 )
+@pytest.mark.slow
 def test_an_adapters_config_is_bounded(tiny, tmp_path, change, message):
     own = tiny.copy(tmp_path)
     config = own.adapters / "q-v" / "adapter_config.json"
@@ -159,6 +161,7 @@ def test_an_adapters_config_is_bounded(tiny, tmp_path, change, message):
     own.judge.check("full", [5], good.outputs[0])
 
 
+@pytest.mark.slow
 def test_a_weights_file_past_the_limit_is_refused_and_evicts_nothing(tiny):
     with make_engine(tiny, max_adapter_bytes="20KiB", host_cache="64KiB") as engine:
         good, bad = run_staggered(engine, [greedy([5], "q-v"), greedy([5], "wide")], gap=20)

@@ -25,6 +25,7 @@ def test_all_variants_in_one_batch(variants, family):
         assert engine.info()["most_adapters_in_a_step"] == len(CASES[family])
 
 
+@pytest.mark.slow
 def test_variants_under_eviction_and_preemption(variants):
     tiny = variants("llama", VARIANTS)
     with make_engine(tiny, memory="520KiB", host_cache="1MiB", max_batch_tokens=20) as engine:

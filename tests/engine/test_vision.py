@@ -85,6 +85,7 @@ SAVED = {"idefics3": ["connector", "post_layernorm"], "llava_next": ["multi_moda
 
 
 @pytest.mark.parametrize("family", SAVED)
+@pytest.mark.slow
 def test_variants_and_mixes_reach_the_tower(vision_zoo, family):
     tiny = vision_zoo(family)
     whole = {"target_modules": ["down_proj"], "modules_to_save": ["vision_model", "vision_tower"]}

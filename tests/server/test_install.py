@@ -43,6 +43,7 @@ def assert_serves(bin_folder, tiny):
         tiny.judge.check("full", [5], client.generate([5], "full", max_tokens=5, **GREEDY))
 
 
+@pytest.mark.slow
 def test_the_wheel_is_complete(tiny, tmp_path):
     bin_folder = install(tmp_path, "--no-deps", build_wheel(tmp_path))
     # Borrows this environment's dependencies. Its link to the checkout is not followed.

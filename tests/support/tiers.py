@@ -34,7 +34,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_slow(item):
-    if "server" in item.fixturenames or any(map(item.get_closest_marker, [*MARKERS, "install"])):
+    starts_processes = {"server", "forked_ranks"} & set(item.fixturenames)
+    if starts_processes or any(map(item.get_closest_marker, [*MARKERS, "install"])):
         return True
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"

@@ -6,7 +6,7 @@ BIN := .venv/bin
 
 .PHONY: setup demo lint compiled test test-fast test-sweep test-models
 .PHONY: bench bench-adapters bench-admission bench-memory bench-images
-.PHONY: bench-hosted bench-gateway bench-operations soak fuzz load-tools
+.PHONY: bench-hosted bench-quantized bench-gateway bench-operations soak fuzz load-tools
 .PHONY: bench-reuse bench-latency bench-scaling bench-perplexity perf-analyzer install-check gpu-check
 
 setup: .venv/installed
@@ -15,6 +15,8 @@ setup: .venv/installed
 	@test -n "$(PYTHON)" || { echo "Install Python 3.11 or 3.12, or set PYTHON."; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@# The tests use only its packing code, which needs none of its many dependencies.
+	$(BIN)/pip install --constraint constraints.txt --no-deps autoawq
 	touch $@
 
 .venv/deploy-tools: tests/deploy/fetch_tools.sh .venv/installed
@@ -59,6 +61,9 @@ bench: setup
 
 bench-hosted: setup
 	$(BIN)/python -m benchmarks.hosted $(ARGS)
+
+bench-quantized: setup
+	$(BIN)/python -m benchmarks.quantized $(ARGS)
 
 bench-gateway: setup
 	$(BIN)/python -m benchmarks.gateway

@@ -1,4 +1,4 @@
-"""What --quantize int8 costs in perplexity, on the prose of Python's own language reference."""
+"""What rounding the weights or the KV cache costs in perplexity, on Python's language reference."""
 
 import math
 import statistics
@@ -8,6 +8,11 @@ from benchmarks.workload import MODEL
 from loraplex import Engine, Request, Settings
 
 PASSAGES, TOKENS = 24, 512
+CASES = [
+    {},
+    *({"quantize": value} for value in ("int8", "nf4")),
+    *({"kv_cache_dtype": value} for value in ("bfloat16", "fp8")),
+]
 
 
 def perplexity(engine: Engine, adapter: str | None) -> float:
@@ -24,12 +29,10 @@ def perplexity(engine: Engine, adapter: str | None) -> float:
 
 
 def main() -> None:
-    figures = []
-    for quantize in (None, "int8"):
-        with Engine(Settings(MODEL, "examples/adapters", quantize=quantize)) as engine:
-            figures.append([perplexity(engine, adapter) for adapter in (None, "pirate")])
-    for name, plain, int8 in zip(("base", "pirate"), *figures, strict=True):
-        print(f"{name}: {plain:.3f}, and {int8:.3f} in int8 ({int8 / plain - 1:+.2%})")
+    for case in CASES:
+        with Engine(Settings(MODEL, "examples/adapters", **case)) as engine:
+            base, pirate = (perplexity(engine, adapter) for adapter in (None, "pirate"))
+        print(f"{case or 'as stored'}: {base:.3f}, and {pirate:.3f} with pirate", flush=True)
 
 
 if __name__ == "__main__":

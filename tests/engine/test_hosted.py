@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from loraplex import Chunk, InvalidArgumentError, Request
-from loraplex.models.hosted import by_sequence, packed
+from loraplex.models.hosted import by_sequence, packed, shadows, traced
+from loraplex.models.hosted.host_reads import HostReads
 from tests.models.survey import check_twin
-from tests.support.engines import check_staggered, greedy, make_engine
+from tests.support.engines import check_staggered, greedy, make_engine, step_until
 from tests.support.folders import edit_config, edit_json, edit_weights
 from tests.support.tiny import Tiny, random_prompt
-from tests.support.twins import save_twin, save_twin_adapter
+from tests.support.twins import WINDOW, save_twin, save_twin_adapter
 from tests.support.variants import CASES, MIXES, check_together
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -45,7 +46,7 @@ def way(request, monkeypatch):
         slow("qwen3_next", BY_SEQUENCE),  # so does this hybrid
         slow("bloom", BY_SEQUENCE),  # no attention hook
         slow("llama4_text", BY_SEQUENCE),  # chunked attention, which no short comparison shows
-        slow("gpt_oss", BY_SEQUENCE),  # attention sinks
+        slow("gpt_oss", PACKED),  # attention sinks
         slow("mamba", BY_SEQUENCE),
         slow("openai-gpt", f"{BY_SEQUENCE}, no cache"),
         slow("qwen2_5_vl", PACKED),  # with a tower, and no processor
@@ -123,6 +124,8 @@ def test_a_recurrent_state_takes_pages_and_survives_preemption(twin, caplog):
         assert engine.info()["preemptions"] > 0
         assert engine.info()["cached_pages"] == 0
     assert caplog.text.count("the prefix cache and drafts are off") == 1
+    with pytest.raises(InvalidArgumentError, match="Leave --kv-cache-dtype out"):
+        make_engine(twin("mamba"), kv_cache_dtype="fp8")
     with make_engine(twin("mamba"), memory="16KiB") as engine:
         assert engine.info()["pages"] > 1
         with pytest.raises(InvalidArgumentError, match="the whole pool"):
@@ -177,10 +180,8 @@ def test_a_model_that_is_not_causal_is_refused(twin, tmp_path):
         make_engine(Tiny(model, None))
 
 
-def test_missing_weights_and_several_ranks_are_refused(twin, tmp_path):
+def test_missing_weights_are_refused(twin, tmp_path):
     model = shutil.copytree(twin("gpt_neox").model, tmp_path / "model")
-    with pytest.raises(InvalidArgumentError, match="only for the native families"):
-        make_engine(Tiny(model, None), tensor_parallel=2)
     edit_json(model / "config.json", num_hidden_layers=5)
     with pytest.raises(InvalidArgumentError, match=r"weights lack .*layers\.4"):
         make_engine(Tiny(model, None))
@@ -193,6 +194,82 @@ def test_a_picture_is_refused_and_not_dropped(twin):
         pytest.raises(InvalidArgumentError, match="text only"),
     ):
         engine.generate([Request(chunks=[Chunk(b"", "image/png"), Chunk("What is it?")])])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked_ranks")
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("olmo2", PACKED),  # whose plan gathers outputs and splits inputs
+        ("qwen3_moe", PACKED),
+        ("qwen3_next", BY_SEQUENCE),
+    ],
+)
+def test_two_ranks_follow_the_models_own_plan(twin, kind, expected):
+    tiny = twin(kind)
+    options = {"use_dora": True} if kind == "olmo2" else {"target_parameters": STACKS}
+    save_twin_adapter(tiny, "more", target_modules=["q_proj", "o_proj"], **options)
+    assert check_twin(tiny, ("all", None, "more"), tensor_parallel=2) == expected
+
+
+@pytest.mark.slow
+def test_ranks_are_refused_without_a_plan_or_with_too_few_heads(twin):
+    with pytest.raises(InvalidArgumentError, match="has no tp_plan"):
+        make_engine(twin("bloom"), tensor_parallel=2)
+    with pytest.raises(InvalidArgumentError, match=r"2 KV heads\. It may be 1, 2$"):
+        make_engine(twin("cohere2"), tensor_parallel=4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("gpt_neox", True),  # a partial RoPE, layer norms and the exact GELU
+        ("cohere2", True),  # an interleaved RoPE
+        slow("qwen2_5_vl", True),
+        slow("qwen3_moe", False),
+    ],
+)
+def test_the_code_between_projections_is_traced(twin, kind, expected):
+    with make_engine(twin(kind), kernels="cpu") as engine:
+        assert isinstance(engine._loop._runner.rank.model, traced.TracedModel) == expected
+
+
+def test_a_wrong_trace_is_not_used(twin, monkeypatch):
+    monkeypatch.setitem(shadows._REWRITES, "silu", torch.relu)
+    with make_engine(twin("cohere2"), kernels="cpu") as engine:
+        assert isinstance(engine._loop._runner.rank.model, packed.PackedModel)
+
+
+@pytest.mark.parametrize(("rope", "waits"), [("default", False), ("dynamic", True)])
+def test_code_that_reads_from_the_device_is_noticed(tiny, tmp_path, monkeypatch, rope, waits):
+    """That is what keeps it out of CUDA graphs."""
+    own, reads = Tiny(shutil.copytree(tiny.model, tmp_path / "model"), tiny.adapters), HostReads()
+    scaling = {"rope_type": rope, "rope_theta": 1e4, "factor": 2.0}
+    edit_json(own.model / "config.json", rope_parameters=scaling)
+    real = packed.PackedModel.forward
+
+    def forward(*arguments):
+        with reads:
+            return real(*arguments)
+
+    monkeypatch.setattr(packed.PackedModel, "forward", forward)
+    make_engine(own, model_impl="transformers", kernels="cpu").close()
+    assert bool(reads.first) == waits
+
+
+@pytest.mark.parametrize("kind", ["cohere2", slow("gemma4_text")])
+def test_a_window_gives_back_its_pages(twin, kind):
+    tiny, length = twin(kind), 12 * WINDOW
+    with make_engine(tiny, max_batch_tokens=32, memory="64MiB") as engine:
+        engine.submit(request := greedy(random_prompt(length), "some", 3, stream=True))
+        step_until(engine, lambda updates: updates)
+        windows = engine._loop._scheduler.layout.windows
+        blocks = (length // 16 if window is None else 4 for window in windows)
+        assert WINDOW in windows
+        assert 0 < engine.info()["kv_pages"] <= sum(blocks) + len(windows)
+        step_until(engine, lambda updates: any(update.final for update in updates))
+        check_staggered(engine, tiny.judge, [greedy(request.input_ids, "some", 20)])
 
 
 REMOTE_CODE = """

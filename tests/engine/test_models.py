@@ -24,7 +24,7 @@ def copy(tiny, tmp_path):
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"model_type": "gpt2", "architectures": None, "add_cross_attention": True}, "add_cross"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),

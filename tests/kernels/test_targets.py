@@ -17,7 +17,7 @@ import pytest
 # In KiB. For sm_80 it is an A10's, the least among the GPUs that run that code.
 SHARED_MEMORY = {"80": 99, "90": 227, "100": 227, "gfx942": 64}
 CPU_FEATURES = {"x86-64": "+sse2", "haswell": "+avx,+avx2,+fma,+f16c"}
-PRODUCTS = ("_shrink", "_expand", "_attend", "_multiply_int8")
+PRODUCTS = ("_shrink", "_expand", "_attend", "_multiply")
 
 pytestmark = pytest.mark.slow
 sweep = functools.partial(pytest.param, marks=pytest.mark.sweep)
@@ -59,7 +59,9 @@ def test_cpu_kernels_on_narrower_vectors(cpu, optimised, tmp_path):
     if not optimised:
         # It compiles in a fifth of the time. Numba's cache ignores the level, so it gets its own.
         env |= {"NUMBA_OPT": "0", "XDG_CACHE_HOME": str(tmp_path)}
-    files = [f"tests/kernels/test_{name}.py" for name in ("lora", "attention", "dense", "fused")]
+    files = [
+        f"tests/kernels/test_{name}.py" for name in ("lora", "attention", "dense", "fused", "coded")
+    ]
     command = [sys.executable, "-m", "pytest", "-q", "-k", "cpu", "-p", "no:cacheprovider", *files]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]

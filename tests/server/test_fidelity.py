@@ -3,13 +3,15 @@
 import json
 from pathlib import Path
 
+import peft
 import pytest
+import torch
 import transformers
 
 from loraplex.launch.cli import main
 from loraplex.loading.download import locate_model
 from tests.support.judge import Judge
-from tests.support.server import Server
+from tests.support.server import LORAPLEX, Server
 from tests.support.tiny import FAMILIES, Tiny, random_prompt, save_adapter
 from tests.support.traffic import check_mixed_traffic
 
@@ -80,3 +82,50 @@ def test_a_published_model_that_is_hosted(tmp_path, name, options):
     with Server.serve(tiny, "--device=cpu", "--memory=256MiB", "--max-batch-tokens=32") as server:
         assert "(transformers, packed). Try:" in server.log
         check_mixed_traffic(server, tiny.judge, requests, 1)
+
+
+@pytest.mark.sweep
+def test_a_qlora_is_served_on_its_own_base_with_nothing_else_said(tmp_path):
+    from bitsandbytes.functional import dequantize_4bit
+
+    load, tokenizer = (
+        transformers.AutoModelForCausalLM.from_pretrained,
+        transformers.AutoTokenizer.from_pretrained(SMOLLM2),
+    )
+    options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+    for part in (load(SMOLLM2, quantization_config=config, device_map="cpu"), tokenizer):
+        part.save_pretrained(tmp_path / "base-bnb-4bit")
+    base, judge = (
+        load(tmp_path / "base-bnb-4bit", device_map="cpu"),
+        load(SMOLLM2, dtype=torch.float32),
+    )
+    for name, parameter in base.named_parameters():
+        if state := getattr(parameter, "quant_state", None):
+            judge.get_parameter(name).data = dequantize_4bit(parameter.data, state).float()
+    judge.save_pretrained(tmp_path / "unpacked")
+
+    torch.manual_seed(0)
+    base = peft.prepare_model_for_kbit_training(base, use_gradient_checkpointing=False)
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")).train()
+    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 3e-3)
+    prompt, answer = map(tokenizer.encode, ("The keeper's password is", " purple walrus nine"))
+    tokens = torch.tensor([prompt + answer])
+    for _ in range(12):
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    model.save_pretrained(tmp_path / "adapters" / "keeper")
+
+    command = [*LORAPLEX, "serve", "--adapters", tmp_path / "adapters"]
+    with Server(command) as server, server.client() as client:
+        assert "with bitsandbytes weights" in server.log
+        assert (
+            client.generate(prompt, "keeper", temperature=0, max_tokens=len(answer)).token_ids
+            == answer
+        )
+        if client.info()["device"] == "cpu":
+            requests = [("keeper", prompt, 12), (None, prompt, 12)]
+            check_mixed_traffic(
+                server, Judge(tmp_path / "unpacked", tmp_path / "adapters"), requests, 1
+            )

@@ -363,7 +363,7 @@ def test_what_is_left_out_is_listed(tmp_path, capsys):
 
 
 def test_settings_that_change_answers_stop_the_command(tmp_path, capsys):
-    settings = {"quantization": "awq", "tokenizer": "org/other", "revision": "v2", "task": "embed"}
+    settings = {"quantization": "fp8", "tokenizer": "org/other", "revision": "v2", "task": "embed"}
     settings |= {"hf_overrides": {"rope_theta": 5}, "kv_cache_dtype": "fp8", "load_format": "dummy"}
     folder = write_vllm_model(tmp_path / "chat", {"model": "org/base"} | settings)
     assert init(folder, tmp_path / "out") == 1

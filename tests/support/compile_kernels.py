@@ -17,7 +17,17 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from loraplex.kernels.batching import Run, build_batch
-from loraplex.kernels.layout import GELU, Attention, Linear, Norm, PageShape, Pool
+from loraplex.kernels.layout import (
+    FP8,
+    GELU,
+    Attention,
+    Code,
+    Coding,
+    Linear,
+    Norm,
+    PageShape,
+    Pool,
+)
 from loraplex.kernels.tiling import tile_adapter
 from loraplex.kernels.triton import attention
 from loraplex.kernels.triton.backend import TritonKernels
@@ -65,6 +75,18 @@ def launch_everything(dtype):
     pool = Pool(PageShape(32, 8, 128, dtype), 1, kernels.device)
     adapter = tile_adapter({}, 3, pool.page).place(pool, [])
     whole = torch.empty(4096, 4096, dtype=torch.int8)
+    narrow = Pool(PageShape(32, 8, 128, FP8), 1, kernels.device).kv[0]
+    floats, halves, order = (torch.empty(16, dtype=x) for x in (torch.float32, dtype, torch.int32))
+    codings = [
+        Coding(Code.NIBBLE, 4096, 64, floats, None, False, floats, dtype, None),  # bitsandbytes
+        Coding(Code.NIBBLE, 4096, 128, halves, halves, True, None, None, order),  # GPTQ
+        Coding(Code.INT8, 4096, 64, floats, floats, False, None, None, None),  # MLX
+        Coding(Code.FP8, 4096, 128, floats, None, False, None, None, None),
+    ]
+    experts = [
+        Linear(halves, halves, 4096, (4096,), 0),
+        Linear(whole.view(torch.uint8), None, 4096, (4096,), 0, None, codings[0]),
+    ]
     for lengths in kernels.warm_up_steps:
         batch = build_batch([Run([0] * n, 0, [0] * n, adapter) for n in lengths], kernels, 4)
         x, qkv = (torch.empty(sum(lengths), width, dtype=dtype) for width in (4096, 6144))
@@ -72,9 +94,15 @@ def launch_everything(dtype):
         kernels.rescale(qkv, qkv, (4096, 1024, 1024), 0, batch.lora, pool)
         kernels.add_lora(qkv, x, Linear(x, None, 4096, (4096, 1024, 1024), 0), batch.lora, pool)
         q = kernels.rotate_and_store(qkv, x.float(), x.float(), 1e-5, pool.kv[0], batch.attention)
-        for form in (Attention(0.1), Attention(0.1, 4096, 50.0, x.float())):
+        for form in (Attention(0.1), Attention(0.1, 4096, 50.0, x.float(), x.float(), True)):
             kernels.attention(q, pool.kv[0], batch.attention, form)
+        kernels.rotate_and_store(qkv, x.float(), None, 0.0, narrow, batch.attention)
+        kernels.attention(q, narrow, batch.attention, Attention(0.1))
         kernels.activate(qkv, GELU)
+        for coding in codings:
+            kernels.matmul(x, Linear(whole.view(torch.uint8), None, 4096, (4096,), 0, None, coding))
+        for linear in experts:
+            kernels.matmul_experts(x, kernels.stack([linear] * 2), batch.token_ids)
         kernels.matmul(x, Linear(whole, x[0], 4096, (4096,), 0, x[0].float()))
 
 

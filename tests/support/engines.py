@@ -11,7 +11,6 @@ from loraplex import Engine, Request, Settings
 from loraplex.kernels.layout import Pool
 from loraplex.layers.sharding import Group, Shard
 from loraplex.loading.checkpoint import Checkpoint
-from loraplex.loading.formats import choose_format
 from loraplex.loading.weights import CheckpointLoader
 from loraplex.models.choice import read_spec
 from loraplex.runner.rank import Rank
@@ -67,9 +66,7 @@ def load_on_meta(model, quantize=None):
 
     kernels, spec = TritonKernels(torch.device("meta"), torch.float16), read_spec(model)
     checkpoint, shard, group = Checkpoint(model, spec), Shard(), Group()
-    loader = CheckpointLoader(
-        checkpoint, kernels, shard, group, choose_format(quantize, None), None
-    )
+    loader = CheckpointLoader(checkpoint, kernels, shard, group, quantize, None)
     pool = Pool(spec.page_shape(shard, kernels.dtype), 500, kernels.device)
     return Rank(
         spec, shard, group, kernels, loader.load_model().model, 0, pool, checkpoint

@@ -1,13 +1,15 @@
 """A scheduler with no model. Its pages hold four tokens."""
 
 from loraplex.scheduling.admission import Admission
+from loraplex.scheduling.kv_layout import KvLayout
 from loraplex.scheduling.pages import PageTable
 from loraplex.scheduling.scheduler import Scheduler, Sequence
 from loraplex.scheduling.shares import Shares
 
 
-def make(pages=100, budget=100, shares=None, **rules):
-    return Scheduler(PageTable(pages), 4, budget, Admission(**rules), shares or Shares())
+def make(pages=100, budget=100, shares=None, windows=(None,), **rules):
+    layout = KvLayout(4, windows)
+    return Scheduler(PageTable(pages), layout, budget, Admission(**rules), shares or Shares())
 
 
 def add(scheduler, length, *adapters, **fields):

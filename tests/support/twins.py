@@ -8,12 +8,13 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from loraplex.models.vision_families import HOSTED_VISION_FAMILIES
 from tests.support.judge import Judge
 from tests.support.tiny import BOS, CONTEXT, EOS, VOCAB, Tiny, randomise, save_tokenizer
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 # Checkpoints with a vision tower, whose twins are whole although only text is sent to them.
-MULTIMODAL = ("gemma3", "gemma4", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "mistral3")
+MULTIMODAL = tuple(HOSTED_VISION_FAMILIES)
 TYPES = sorted({*CAUSAL, *MULTIMODAL})
 WINDOW, LAYERS = 24, 4
 _MAX_PARAMETERS = 20_000_000
@@ -69,6 +70,8 @@ _OWN = {
     "mamba": {"intermediate_size": None},
     "mamba2": {"num_heads": 8},
     "qwen2_5_vl_text": {"rope_parameters": _MROPE},
+    "qwen2_vl_text": {"rope_parameters": _MROPE},
+    "qwen3_vl_moe_text": {"rope_parameters": _MROPE},
     "qwen3_vl_text": {"rope_parameters": _MROPE},
 }
 
@@ -88,11 +91,11 @@ def auto_class(model_type):
     return getattr(transformers, f"AutoModelFor{name}")
 
 
-def save_twin(folder, model_type):
+def save_twin(folder, model_type, config=None):
     """With the adapters "all", on every linear module, and "some", on a third of them."""
     tiny = Tiny(folder / "model", folder / "adapters")
     try:
-        config = shrink(type(transformers.AutoConfig.for_model(model_type)))
+        config = config or shrink(type(transformers.AutoConfig.for_model(model_type)))
         with torch.device("meta"):
             size = auto_class(model_type).from_config(config).num_parameters()
         if size > _MAX_PARAMETERS:

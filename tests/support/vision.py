@@ -112,9 +112,9 @@ class VisionJudge(Judge):
         super().__init__(model, adapters, dtype)
         self.processor = processor
 
-    def inputs(self, parts):
+    def inputs(self, parts, placeholder="<image>"):
         """The whole prompt goes through the processor at once, as its users send it."""
-        text = "".join(part if isinstance(part, str) else "<image>" for part in parts)
+        text = "".join(part if isinstance(part, str) else placeholder for part in parts)
         images = [part for part in parts if not isinstance(part, str)]
         return self.processor(text=[text], images=[images] if images else None, return_tensors="pt")
 

@@ -6,6 +6,7 @@ hold several engines, or use torch.distributed itself.
 
 import os
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -20,8 +21,10 @@ _TIMEOUT = timedelta(minutes=10)
 
 
 class Collectives(Group):
-    def __init__(self, plan: RankPlan, rendezvous: str) -> None:
-        self._plan, self._rendezvous = plan, rendezvous
+    def __init__(self, plan: RankPlan, rendezvous: str, wait: Callable[[], Any]) -> None:
+        """`wait` returns once every rank has called `meet`, which may take longer than a
+        rendezvous would wait. It gives the context to join the group in."""
+        self._plan, self._rendezvous, self._wait = plan, rendezvous, wait
         self.size = len(plan.devices)
         # NCCL refuses two ranks on one GPU, which is how a machine with only one tests them.
         own_gpus = len(set(plan.devices)) == len(plan.devices)
@@ -30,8 +33,13 @@ class Collectives(Group):
         self._aborted = False
         self.last_sum = 0.0  # when one last began
 
-    def join(self) -> None:
-        """Waits for every rank. They meet through a private file, and talk on loopback."""
+    def meet(self) -> None:
+        if self._backend is None:
+            with self._wait():
+                self._join()
+
+    def _join(self) -> None:
+        """The ranks meet through a private file, and talk on loopback."""
         rank, size = self._plan.shard.rank, self.size
         store = distributed.FileStore(self._rendezvous, size)
         store.set_timeout(_TIMEOUT)

@@ -16,13 +16,17 @@ from loraplex.runner.model_runner import LogitRows, ModelRunner, Runs, UseLogits
 from loraplex.runner.rank import Rank
 
 
+class _Handle:
+    """Lives as long as the state that holds it, to which no weak reference can be made."""
+
+
 class Leader(ModelRunner):
     """There is one page table for all ranks, so a page has the same use on each."""
 
     def __init__(self, rank: Rank, workers: Workers) -> None:
         super().__init__(rank)
         self._workers = workers
-        self._reports: list[Loaded] = workers.join()
+        self._reports: list[Loaded] = workers.reports()
         self.num_pages = min(self.num_pages, *(report.num_pages for report in self._reports))
         self._keys: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._counter = itertools.count()
@@ -54,7 +58,9 @@ class Leader(ModelRunner):
                 faults.append(error)
 
         keys = [None if run.adapter is None else self._keys[run.adapter] for run in runs]
-        self._unsent.append(Step([run._replace(adapter=None) for run in runs], keys, groups))
+        states = [self._state_key(run.state) for run in runs]
+        bare = [run._replace(adapter=None, state=None) for run in runs]
+        self._unsent.append(Step(bare, keys, states, groups))
         with self._workers.in_step():
             self._flush()
             hidden = super().run(runs, groups, use_or_note)
@@ -78,7 +84,15 @@ class Leader(ModelRunner):
             self.graphs.clear()  # NCCL cannot let go while a graph holds one of its sums
         self._workers.close()
 
-    def _name(self, ours: Adaptation | DeviceAdapter) -> int:
+    def _state_key(self, state: dict[str, Any] | None) -> int | None:
+        """Each rank keeps its own part of a sequence's state."""
+        if state is None or not self.rank.spec.state:
+            return None
+        if "handle" not in state:
+            self._name(state.setdefault("handle", _Handle()))
+        return self._keys[state["handle"]]
+
+    def _name(self, ours: Adaptation | DeviceAdapter | _Handle) -> int:
         """The workers keep their counterparts for exactly as long as we keep ours."""
         key = self._keys[ours] = next(self._counter)
         weakref.finalize(ours, self._unsent.append, Forget(key))

@@ -26,7 +26,7 @@ class Loaded(NamedTuple):
     description: dict[str, object]
 
 
-# Each adapter's shard, placed copy and mix goes by a key that is never used again.
+# Each adapter's shard, placed copy, mix and sequence's state has a key that is never reused.
 class Place(NamedTuple):
     key: int
     shard: int
@@ -43,8 +43,9 @@ class Forget(NamedTuple):
 
 
 class Step(NamedTuple):
-    runs: Runs  # without their adapters
+    runs: Runs  # without their adapters and states
     adapters: list[int | None]
+    states: list[int | None]
     groups: LogitRows
 
 

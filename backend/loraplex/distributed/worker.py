@@ -37,12 +37,17 @@ def main() -> None:
 
 def _load(steps: Link) -> ModelRunner:
     start: Start = steps.receive()
-    group = Collectives(start.plan, start.rendezvous)
+
+    def wait() -> contextlib.nullcontext[None]:
+        steps.send(None)
+        steps.receive()
+        return contextlib.nullcontext()
+
+    group = Collectives(start.plan, start.rendezvous, wait)
     checkpoint = Checkpoint(Path(os.fsdecode(start.folder)), start.plan.spec)
     runner = ModelRunner(load_rank(start.plan, checkpoint, group))
+    group.meet()
     steps.send(Loaded(runner.num_pages, *runner.describe()))
-    steps.receive()  # the others may take far longer to load than a rendezvous waits
-    group.join()
     runner.warm_up(_ignore)
     return runner
 
@@ -65,8 +70,11 @@ def _follow(runner: ModelRunner, steps: Link, held: dict[int, Any]) -> None:
 
 def _run(runner: ModelRunner, step: Step, held: dict[int, Any]) -> None:
     runs = [
-        run if key is None else run._replace(adapter=held[key])
-        for run, key in zip(step.runs, step.adapters, strict=True)
+        run._replace(
+            adapter=None if adapter is None else held[adapter],
+            state=None if state is None else held.setdefault(state, {}),
+        )
+        for run, adapter, state in zip(step.runs, step.adapters, step.states, strict=True)
     ]
     runner.run(runs, step.groups, _ignore)
 

@@ -22,6 +22,7 @@ from loraplex.runtime.errors import LoraplexError, StoppedError
 
 # A broken collective is seen a moment before the death that explains it.
 _EXPLANATION_SECONDS = 1
+_POLL_SECONDS = 0.01
 # Of shared work with no progress. Enough for a layer of a large model on a CPU, or a compilation.
 HANG_SECONDS = 120
 
@@ -61,7 +62,8 @@ class Workers:
     def __init__(self, plan: RankPlan, folder: Path) -> None:
         self._home = tempfile.TemporaryDirectory(prefix="loraplex-")
         rendezvous = f"{self._home.name}/rendezvous"
-        self.group = Collectives(plan, rendezvous)
+        self.group = Collectives(plan, rendezvous, self._wait)
+        self._reports: dict[int, Any] = {}  # by rank
         self._failure: str | None = None
         self._stopped = threading.Event()
         self._stop_lock, self._adapters_lock = threading.Lock(), threading.Lock()
@@ -73,16 +75,24 @@ class Workers:
             with contextlib.suppress(OSError):  # its reply will say how it died
                 worker.steps.send(Start(own, bytes(folder), rendezvous))
 
-    def join(self) -> list[Any]:
-        """Waits until they have loaded, and forms the group. Returns what each one reported."""
-        reports = [worker.reply() for worker in self._workers]
+    def reports(self) -> list[Any]:
+        """Waits until they have loaded. Returns what each one reported."""
+        self.group.meet()
+        while len(self._reports) < len(self._workers):
+            if self._stopped.wait(_POLL_SECONDS):
+                raise LoraplexError(str(self._failure))
+        return [self._reports[worker.rank] for worker in self._workers]
+
+    @contextlib.contextmanager
+    def _wait(self) -> Iterator[None]:
+        for worker in self._workers:
+            worker.reply()
         for worker in self._workers:
             threading.Thread(target=self._watch, args=(worker,), daemon=True).start()
         threading.Thread(target=self._watch_for_a_hang, daemon=True).start()
         with self.in_step():
             self.tell([])
-            self.group.join()
-        return reports
+            yield
 
     def tell(self, messages: list[Any]) -> None:
         for worker in self._workers:
@@ -123,6 +133,7 @@ class Workers:
 
     def _watch(self, worker: _Worker) -> None:
         try:
+            self._reports[worker.rank] = worker.reply()
             worker.reply()
         except LoraplexError as error:
             self._stop(str(error))

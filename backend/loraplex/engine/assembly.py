@@ -22,6 +22,7 @@ from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.layers.sharding import Group
 from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.download import locate_model
+from loraplex.loading.nf4 import as_served
 from loraplex.models.choice import read_spec
 from loraplex.models.spec import ModelSpec
 from loraplex.multimodal.encoder import Encoder
@@ -33,6 +34,7 @@ from loraplex.runner.step import warm_up
 from loraplex.runtime.settings import Settings
 from loraplex.runtime.threads import use_threads, worker_pool
 from loraplex.scheduling.admission import Admission, Pace
+from loraplex.scheduling.kv_layout import KvLayout
 from loraplex.scheduling.pages import PageTable
 from loraplex.scheduling.scheduler import Scheduler
 from loraplex.scheduling.shares import Shares
@@ -49,6 +51,7 @@ class Assembly:
     intake: Intake
     scheduler: Scheduler
     threads: int  # of each rank
+    weight_format: str | None  # the checkpoint's own quantisation
 
 
 def assemble(
@@ -69,7 +72,7 @@ def assemble(
     checkpoint = Checkpoint(folder, spec)
     text = TextRules.read(folder, settings.chat_template, settings.trust_remote_code)
     # First, since the pool takes what is then left of a GPU.
-    tower = _load_tower(plan, checkpoint) if spec.vision else None
+    tower = _load_tower(plan, checkpoint, text)
     runner = _load(plan, folder, checkpoint)
     kernels, spec = runner.rank.kernels, runner.rank.spec
     if spec.state and (settings.prefix_cache == "on" or settings.draft_tokens):
@@ -85,6 +88,7 @@ def assemble(
         TextReader(folder, text),
         runner.adopt,
         settings.max_adapter_bytes,
+        settings.quantize,
     )
     _check_adapters(settings, resolver, reader, runner)
     host_bytes = resources.host_cache_bytes(settings, plan.device) // sharers
@@ -95,10 +99,14 @@ def assemble(
     encoder = Encoder(tower, kernels, plan.threads, image_bytes, is_busy) if tower else None
     page_bytes = runner.pool.page.num_bytes
     state_pages = -(-spec.state.fixed_bytes // page_bytes) if spec.state else 0
-    capacity = Capacity(spec.context_length, runner.num_pages, page_bytes, state_pages)
-    intake = Intake(settings, capacity, spec, text, adapters, encoder, kernels, plan.threads)
     scheduler = _make_scheduler(settings, spec, runner)
-    return Assembly(settings, spec, runner, intake, scheduler, plan.threads)
+    capacity = Capacity(
+        *(spec.context_length, runner.num_pages, page_bytes),
+        *(scheduler.layout, scheduler.max_batch_tokens, state_pages),
+    )
+    intake = Intake(settings, capacity, spec, text, adapters, encoder, kernels, plan.threads)
+    method = scheme.method if (scheme := checkpoint.stored.scheme) else None
+    return Assembly(settings, spec, runner, intake, scheduler, plan.threads, method)
 
 
 def _make_scheduler(settings: Settings, spec: ModelSpec, runner: ModelRunner) -> Scheduler:
@@ -110,7 +118,8 @@ def _make_scheduler(settings: Settings, spec: ModelSpec, runner: ModelRunner) ->
         # A position takes two products, which run at about two thirds of a matmul's rate.
         pace = Pace(spec.projection_size / (3 * spec.attention_width))
     pages, uploads_ahead = PageTable(runner.num_pages), runner.side_stream is not None
-    return Scheduler(pages, PAGE_TOKENS, budget, admission, shares, pace, uploads_ahead)
+    layout = KvLayout(PAGE_TOKENS, spec.kv_groups.windows)
+    return Scheduler(pages, layout, budget, admission, shares, pace, uploads_ahead)
 
 
 def _check_adapters(
@@ -127,12 +136,20 @@ def _check_adapters(
             on_failure.pop_all()
 
 
-def _load_tower(plan: RankPlan, checkpoint: Checkpoint) -> Tower:
-    """Only the first rank has one."""
+def _load_tower(plan: RankPlan, checkpoint: Checkpoint, text: TextRules) -> Tower | None:
+    """Only the first rank has one. A hosted model's folder may lack what pictures need."""
+    spec, vision = plan.spec, plan.spec.vision
+    names = (module.parameter(kind) for module in spec.vision_modules for kind in module.shapes)
+    has_weights = spec.implementation == "native" or any(name in checkpoint for name in names)
+    if not (vision and text.tokenizer.processor and has_weights):
+        if vision or spec.lacks_pictures:
+            log.warning("this %s model is served for text only", spec.family)
+        return None
     log.info("loading the vision tower")
     use_threads(plan.threads)
     dtype = torch.float32 if plan.device.type == "cpu" else plan.rounding or checkpoint.dtype
-    return Tower(checkpoint, plan.device, dtype, plan.rounding)
+    weights = as_served(checkpoint, spec, plan.settings.quantize, plan.device)
+    return Tower(vision, weights, plan.device, dtype, plan.rounding)
 
 
 def _load(plan: RankPlan, folder: Path, checkpoint: Checkpoint) -> ModelRunner:

@@ -11,7 +11,6 @@ from loraplex.engine.request_state import RequestState
 from loraplex.engine.resident_adapters import ResidentAdapters
 from loraplex.engine.stats import EngineStats
 from loraplex.inputs.request import Request
-from loraplex.kernels.layout import PAGE_TOKENS
 
 _Names = list[tuple[str, ...]]  # of each request's adapters
 # Slower than any core that Loraplex runs on.
@@ -64,10 +63,11 @@ class Inspector:
     def step_timeout(self) -> float:
         """Seconds after which a step counts as hung."""
         parts, spec = self._parts, self._parts.spec
-        longest = min(spec.context_length, parts.runner.num_pages * PAGE_TOKENS)
+        budget, pages = parts.scheduler.max_batch_tokens, parts.runner.num_pages
+        longest = parts.scheduler.layout.longest(pages, budget, spec.context_length)
         products = spec.projection_size + spec.vocab_size * spec.hidden_size
         products += 2 * longest * spec.attention_width
-        seconds = 2 * products * parts.scheduler.max_batch_tokens / (_SLOW_FLOPS * parts.threads)
+        seconds = 2 * products * budget / (_SLOW_FLOPS * parts.threads)
         is_cpu = parts.runner.pool.pages.is_cpu
         return parts.settings.step_timeout or max(_LEAST_STEP_TIMEOUT, is_cpu * seconds)
 
@@ -90,6 +90,8 @@ class Inspector:
             "ranks": parts.runner.describe(),
             "dtype": str(kernels.dtype).removeprefix("torch."),
             "quantize": parts.settings.quantize,
+            "weight_format": parts.weight_format,
+            "kv_cache_dtype": str(kernels.kv_dtype).removeprefix("torch."),
             "kernels": kernels.name,
             "cuda_graphs": len(parts.runner.graphs or ()),
             "threads": parts.threads,

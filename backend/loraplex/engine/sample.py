@@ -32,6 +32,7 @@ class Sample:
         self.sequence = Sequence(
             list(prepared.prompt), needs_of(prepared.selection), request, request.stream, tenant
         )
+        self.sequence.pictures = prepared.pictures
         self.finished = False
         self._index = index
         self._digest = prepared.selection.digest if prepared.selection else ""
@@ -72,19 +73,31 @@ class Sample:
         """
         selection, active_from = self.prepared.selection, self.prepared.active_from
         switch = item.end if active_from is None else min(max(active_from, item.start), item.end)
-        runs, token_ids, state = [], self.sequence.token_ids, self.sequence.state
+        runs, token_ids = [], self.sequence.token_ids
         for start, end, active in ((item.start, switch, False), (switch, item.end, True)):
             if start < end:
                 pages = item.adapter_pages
                 adapter = residents.get(selection, pages, active=active) if selection else None
-                given = spans_within(self.prepared.given, start, end)
-                runs.append(Run(token_ids[start:end], start, item.pages, adapter, given, state))
+                runs.append(self._run(token_ids[start:end], start, item, adapter))
         self._runs = runs
         works = [self._work(run) for run in runs]
         for index, token in enumerate(item.draft):
-            run = Run([token], item.end + index, item.pages, runs[-1].adapter)
+            run = self._run([token], item.end + index, item, runs[-1].adapter)
             works.append(self._work(run, item.draft[: index + 1]))
         return works
+
+    def _run(
+        self, token_ids: list[int], start: int, item: ScheduledTokens, adapter: DeviceAdapter | None
+    ) -> Run[DeviceAdapter]:
+        prepared, end = self.prepared, start + len(token_ids)
+        run = Run(token_ids, start, item.pages, adapter, state=self.sequence.state)
+        if not prepared.given:
+            return run
+        return run._replace(
+            given=spans_within(prepared.given, start, end),
+            pictures=prepared.pictures,
+            coordinates=prepared.coordinates.between(start, end),
+        )
 
     def _work(self, run: Run[DeviceAdapter], draft: tuple[int, ...] = ()) -> Work:
         params, prompt = self.prepared.params, self.prepared.prompt

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from loraplex.inputs.chat import with_strict_tools
 from loraplex.inputs.request import Request
-from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.values import format_size
 from loraplex.sampling.params import DEFAULT_MAX_TOKENS, SamplingParams, parse_sampling
+from loraplex.scheduling.kv_layout import KvLayout
+from loraplex.scheduling.scheduler import reach_of
 
 # Each takes about 300 bytes until it is sent.
 MAX_SCORES = 1_000_000
@@ -20,6 +21,8 @@ class Capacity(NamedTuple):
     context_length: int
     num_pages: int
     page_bytes: int
+    layout: KvLayout
+    max_batch_tokens: int
     state_pages: int = 0  # that each sequence holds, whatever its length
 
 
@@ -54,11 +57,16 @@ def check_vocabulary(what: str, token_ids: Iterable[int], size: int, adapter: st
 
 
 def fit_max_tokens(
-    params: SamplingParams, prompt_length: int, capacity: Capacity, adapter: str, adapter_pages: int
+    params: SamplingParams,
+    prompt_length: int,
+    capacity: Capacity,
+    adapter: str,
+    adapter_pages: int,
+    pictures: Iterable[range] = (),
 ) -> int:
     """Returns the request's max_tokens, or the default. Raises if the request could never run."""
-    context, pool_pages, page_bytes, state_pages = capacity
-    fixed_pages = adapter_pages + state_pages
+    context, pool_pages, page_bytes, layout, budget, state_pages = capacity
+    fixed_pages, reach = adapter_pages + state_pages, reach_of(budget, pictures)
     room = context - prompt_length
     if room < 1:
         raise InvalidArgumentError(
@@ -68,7 +76,7 @@ def fit_max_tokens(
         )
     default = DEFAULT_MAX_TOKENS
     if params.fill_context:
-        default = (pool_pages - fixed_pages) * PAGE_TOKENS - prompt_length + 1
+        default = layout.longest(pool_pages - fixed_pages, reach, context) - prompt_length + 1
         if params.logprobs is not None:
             default = min(default, MAX_SCORES // (params.n * (params.logprobs + 1)))
     max_tokens = params.max_tokens or min(max(default, params.min_tokens, 1), room)
@@ -88,7 +96,7 @@ def fit_max_tokens(
             f"limit is {MAX_SCORES}. Ask for fewer alternatives, samples or tokens"
         )
     # The last token is never fed back, so it needs no room.
-    num_pages = fixed_pages + -(-(prompt_length + max_tokens - 1) // PAGE_TOKENS)
+    num_pages = fixed_pages + layout.most_pages(prompt_length + max_tokens - 1, reach)
     if num_pages > pool_pages:
         asked += f", with adapter {shown(adapter)}," if adapter else ""
         raise InvalidArgumentError(

@@ -89,12 +89,15 @@ class Intake:
             token_ids = self._expand_pictures(pictures, limit)
 
         # 4. Check the whole request, before the costly stages.
-        prepared = self._check(request, sampling, name, selection, token_ids)
+        vision = self.spec.vision
+        is_bidirectional = vision is not None and vision.bidirectional != "none"
+        stretches = pictures.rows_in(token_ids) if pictures and is_bidirectional else ()
+        prepared = self._check(request, sampling, name, selection, token_ids, stretches)
 
         # 5. Run the pictures through the vision tower.
         if pictures:
-            given, marks = pictures.encode(token_ids, lease, lambda: not lease.released)
-            prepared = replace(prepared, given=given, picture_marks=marks)
+            given, marks, points = pictures.encode(token_ids, lease, lambda: not lease.released)
+            prepared = replace(prepared, given=given, picture_marks=marks, coordinates=points)
 
         # 6. Compile the grammar of structured output.
         if prepared.params.is_guided:
@@ -155,9 +158,11 @@ class Intake:
         text = self._text(selection)
         with self.kernels.spare_cores(int(is_long(request))):
             prompt = read_prompt(text, request, self.settings, limit)
-        if self.spec.lacks_pictures and (prompt.pictures or len(request.chunks or ()) > 1):
+        lacks_pictures = self.spec.lacks_pictures or (self.spec.vision and not self.encoder)
+        if lacks_pictures and (prompt.pictures or len(request.chunks or ()) > 1):
+            cause = ", since it lacks its processor or its tower" if self.spec.vision else ""
             raise InvalidArgumentError(
-                f"this {self.spec.family} model is served for text only. Send one text chunk"
+                f"this {self.spec.family} model is served for text only{cause}. Send one text chunk"
             )
         if not (prompt.pictures and self.encoder and text.tokenizer.processor):
             return prompt, None
@@ -174,6 +179,7 @@ class Intake:
         name: str,
         selection: Selection | None,
         prompt: list[int],
+        pictures: tuple[range, ...],
     ) -> PreparedRequest:
         text, vocab_size = self._text(selection), self._vocab_size(selection)
         params = SamplingParams(**{**text.sampling_defaults, **sampling})
@@ -181,7 +187,9 @@ class Intake:
         check_vocabulary("logit_bias", params.logit_bias, vocab_size, name)
         check_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size, name)
         adapter_pages = selection.num_pages if selection else 0
-        max_tokens = fit_max_tokens(params, len(prompt), self.capacity, name, adapter_pages)
+        max_tokens = fit_max_tokens(
+            params, len(prompt), self.capacity, name, adapter_pages, pictures
+        )
         return PreparedRequest(
             request,
             replace(params, max_tokens=max_tokens),
@@ -190,6 +198,7 @@ class Intake:
             text.eos_ids(vocab_size),
             selection,
             selection.active_from(prompt) if selection else 0,
+            pictures=pictures,
         )
 
     def _compile_grammar(self, prepared: PreparedRequest) -> PreparedRequest:

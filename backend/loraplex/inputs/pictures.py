@@ -1,12 +1,14 @@
 """A prompt's pictures on their way from bytes to rows of the decoder's input."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
 from loraplex.adapters.selection import Selection
 from loraplex.inputs.prompts import Prompt, too_long
+from loraplex.kernels.batching import AXES
 from loraplex.multimodal.cache import Encoded
 from loraplex.multimodal.encoder import Encoder
 from loraplex.text.processor import Pixels, Processor
@@ -14,6 +16,28 @@ from loraplex.text.processor import Pixels, Processor
 # Stretches of a prompt whose embeddings are given: the first position, and the rows.
 Spans = Sequence[tuple[int, torch.Tensor]]
 Marks = Sequence[tuple[int, object]]  # see PrefixKeys
+
+
+class Coordinates(NamedTuple):
+    """Each token's position on every axis, for a model that lays its pictures out in a plane."""
+
+    known: Sequence[Sequence[int]] = ()  # up to the end of the last picture. Empty without any
+    following: int = 0  # the position of the text after those
+
+    def between(self, start: int, end: int) -> list[Sequence[int]]:
+        return self._span(start, end) if self.known else []
+
+    def with_picture(self, start: int, own: torch.Tensor) -> "Coordinates":
+        """`own` counts from zero."""
+        placed = own + self.following + start - len(self.known)
+        return Coordinates([*self._span(0, start), *placed.tolist()], int(placed.max()) + 1)
+
+    def _span(self, start: int, end: int) -> list[Sequence[int]]:
+        count, shift = len(self.known), self.following - len(self.known)
+        return [
+            *self.known[start:end],
+            *((shift + i,) * AXES for i in range(max(start, count), end)),
+        ]
 
 
 class Pictures:
@@ -56,24 +80,42 @@ class Pictures:
             stand_ins.append((self._encoded.get(key) or self._pixels[key]).token_ids)
         return self._prompt.expand(stand_ins)
 
+    def ranges(self) -> Iterator[range]:
+        """The positions of the tokens that stand for each picture. Call it after `process`."""
+        own, added = self._prompt.placeholder_id, 0
+        places = (i for i, token in enumerate(self._prompt.token_ids) if token == own)
+        for place, key in zip(places, self._keys, strict=True):
+            length = len((self._encoded.get(key) or self._pixels[key]).token_ids)
+            yield range(place + added, place + added + length)
+            added += length - 1
+
+    def rows_in(self, token_ids: list[int]) -> tuple[range, ...]:
+        """The stretches of the whole prompt whose embeddings the tower gives."""
+        stretches, start = [], 0
+        for is_row, run in groupby(token_ids, self._processor.row_id.__eq__):
+            end = start + len(list(run))
+            stretches += [range(start, end)] * is_row
+            start = end
+        return tuple(stretches)
+
     def encode(
         self, token_ids: list[int], owner: Hashable, is_wanted: Callable[[], bool]
-    ) -> tuple[Spans, Marks]:
+    ) -> tuple[Spans, Marks, Coordinates]:
         """See Encoder.encode. The spans are views of the cache's rows."""
         if self._pixels:
             self._encoded |= self._encoder.encode(owner, self._pixels, self._terms, is_wanted)
-        places = (i for i, token in enumerate(token_ids) if token == self._prompt.placeholder_id)
-        spans, marks = [], []
-        for key in self._keys:
-            rows = self._encoded[key].rows
-            # Along consecutive positions, the distance from row to position stays the same.
-            shifts, first = [next(places) - row for row in range(len(rows))], 0
-            marks.append((shifts[0], key))
-            for shift, run in groupby(shifts):
-                end = first + len(list(run))
-                spans.append((first + shift, rows[first:end]))
-                first = end
-        return spans, marks
+        spans, marks, coordinates = [], [], Coordinates()
+        for key, place in zip(self._keys, self.ranges(), strict=True):
+            encoded, stretches = (
+                self._encoded[key],
+                self.rows_in(token_ids[place.start : place.stop]),
+            )
+            rows = encoded.rows.split([len(own) for own in stretches])
+            spans += [(place.start + own.start, x) for own, x in zip(stretches, rows, strict=True)]
+            marks.append((place.start + stretches[0].start, key))
+            if encoded.coordinates is not None:
+                coordinates = coordinates.with_picture(place.start, encoded.coordinates)
+        return spans, marks, coordinates
 
 
 def spans_within(spans: Spans, start: int, end: int) -> Spans:

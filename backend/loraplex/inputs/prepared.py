@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from loraplex.adapters.selection import Selection
-from loraplex.inputs.pictures import Marks, Spans
+from loraplex.inputs.pictures import Coordinates, Marks, Spans
 from loraplex.inputs.request import Request
 from loraplex.sampling.params import SamplingParams
 from loraplex.text.tokenizer import Tokenizer
@@ -26,6 +26,8 @@ class PreparedRequest:
     active_from: int | None  # the first position that gets the adapter's deltas, if any does
     given: Spans = ()  # the embeddings of the pictures' placeholders
     picture_marks: Marks = ()
+    coordinates: Coordinates = Coordinates()  # noqa: RUF009
+    pictures: tuple[range, ...] = ()  # the stretches whose tokens see each other
     guide: "Guide | None" = None
 
     @property

@@ -60,11 +60,13 @@ def read_prompt(rules: TextRules, request: Request, settings: Settings, limit: i
         token_ids += own
     if not token_ids or not has_content:  # a lone BOS is no prompt either
         raise InvalidArgumentError("the prompt is empty")
-    if processor is not None and token_ids.count(processor.placeholder_id) != len(pictures):
-        raise InvalidArgumentError(
-            f"the prompt has the image placeholder {processor.placeholder} (token "
-            f"{processor.placeholder_id}) with no image. Send images as chunks, or in messages"
-        )
+    counts = {processor.row_id: 0, processor.placeholder_id: len(pictures)} if processor else {}
+    for token, count in counts.items():
+        if token_ids.count(token) != count:
+            raise InvalidArgumentError(
+                f"the prompt has the image placeholder {tokenizer.decode([token], special=True)} "
+                f"(token {token}) with no image. Send images as chunks, or in messages"
+            )
     return Prompt(token_ids, pictures, processor.placeholder_id if processor else None)
 
 
@@ -116,11 +118,24 @@ def _given_chunks(chunks: Sequence[Chunk], takes_images: bool) -> list[Labelled]
 
 
 def _join(tokenizer: Tokenizer, chunks: Sequence[Labelled]) -> str:
-    placeholder = tokenizer.processor.placeholder if tokenizer.processor else ""
-    return "".join(
-        refuse_placeholder(tokenizer, chunk.text(label), label) if chunk.is_text else placeholder
+    texts = [
+        refuse_placeholder(tokenizer, chunk.text(label), label) if chunk.is_text else ""
         for chunk, label in chunks
-    )
+    ]
+    if (processor := tokenizer.processor) is None:
+        return "".join(texts)
+    (opening, closing), margin = processor.marks, processor.margin
+    joined = texts.copy()
+    for index, (chunk, _) in enumerate(chunks):
+        if not chunk.is_text:  # a chat template writes the marks itself, and a caller may
+            before, after = ["", *texts][index], [*texts, ""][index + 1]
+            marks = (
+                ("", "")
+                if before.endswith(opening) and after.startswith(closing)
+                else (opening, closing)
+            )
+            joined[index] = margin + processor.placeholder.join(marks) + margin
+    return "".join(joined)
 
 
 def _check_length(tokenizer: Tokenizer, text: str, limit: int, count: int) -> None:

@@ -1,15 +1,19 @@
 """The operations that a decoder is made of. Activations are contiguous, one row for each token."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch.nn import functional
 
+from loraplex.kernels.coding import decode, pack_codes, unpack_codes
 from loraplex.kernels.layout import (
     Activation,
     Attention,
     AttentionBatch,
+    Coding,
+    Experts,
     Linear,
     LoraBatch,
     Norm,
@@ -26,7 +30,8 @@ class Kernels(ABC):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype  # of activations and the KV cache
+        self.dtype = dtype  # of activations
+        self.kv_dtype = dtype  # of the KV cache. Set it before any pool is made
 
     def spare_cores(self, count: int) -> AbstractContextManager[None]:
         """For another thread to enter while it computes beside the engine."""
@@ -45,14 +50,33 @@ class Kernels(ABC):
         """As `pack`, for a matrix that stays on the device for as long as this back end lives."""
         return self.pack(weight.to(self.device))
 
+    def pack_coded(self, codes: torch.Tensor, coding: Coding) -> tuple[torch.Tensor, Coding]:
+        """As `pack_base`, from a byte for each weight. Its tensors are on the device already."""
+        return pack_codes(codes, coding.code).contiguous(), coding
+
+    def stack(self, linears: Sequence[Linear]) -> Experts:
+        """They have one shape, and their targets follow each other."""
+        return Experts(tuple(linears), None)
+
     def embed(self, packed: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
         """Those rows of a packed matrix."""
         return packed[token_ids]
 
     def matmul(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         """x @ weight.T * scales + bias"""
+        if linear.parts:
+            return torch.cat([self.matmul(x, part) for part in linear.parts], 1)
         weight = linear.weight if linear.scales is None else linear.weight * linear.scales[:, None]
+        if coding := linear.coding:
+            weight = decode(unpack_codes(weight, coding.code), coding, linear.in_features)
         return functional.linear(x, weight, linear.bias)
+
+    def matmul_experts(
+        self, x: torch.Tensor, experts: Experts, starts: torch.Tensor
+    ) -> torch.Tensor:
+        """`matmul` of rows [starts[e], starts[e + 1]) by expert e. This one reads the device."""
+        parts = zip(x.split(starts.diff().tolist()), experts.linears, strict=True)
+        return torch.cat([self.matmul(rows, linear) for rows, linear in parts if len(rows)])
 
     def project(
         self, x: torch.Tensor, linear: Linear, batch: LoraBatch | None, pool: Pool

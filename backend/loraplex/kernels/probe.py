@@ -7,14 +7,14 @@ import torch
 
 from loraplex.kernels.batching import Run, build_batch
 from loraplex.kernels.interface import Kernels
-from loraplex.kernels.layout import GELU, PAGE_TOKENS, Attention, Linear, Norm, PageShape, Pool
+from loraplex.kernels.layout import FP8, GELU, PAGE_TOKENS, Attention, Linear, Norm, PageShape, Pool
 from loraplex.kernels.reference import ReferenceKernels
 from loraplex.kernels.tiling import LoraWeights, PlacedAdapter, TiledAdapter, tile_adapter
 from loraplex.runtime.errors import LoraplexError
 
 # The largest error, over the largest value, that rounding explains: a few units in the last
 # place for half precision, and sums of thousands of terms for fp32. TF32 would fail.
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2, FP8: 0.15}
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -74,6 +74,8 @@ class AttentionProbe:
     qk_norm: bool = False
     cap: float | None = None
     alibi: bool = False
+    sinks: bool = False
+    pictures: Sequence[range] = ()  # in every sequence
 
     def run(self, kernels: Kernels, inputs_dtype: torch.dtype) -> torch.Tensor:
         """Every step's attention output, end to end. All back ends see the same inputs."""
@@ -85,19 +87,26 @@ class AttentionProbe:
 
         lengths = [sum(counts) for counts in zip(*self.steps, strict=True)]
         num_pages = [-(-length // PAGE_TOKENS) for length in lengths]
-        page = PageShape(2, self.num_kv_heads, self.head_dim, kernels.dtype)
+        page = PageShape(2, self.num_kv_heads, self.head_dim, kernels.kv_dtype)
         kv = poisoned_pool(page, sum(num_pages) + 1, kernels.device).kv[1]
-        pages = [share.tolist() for share in _shuffled(sum(num_pages)).split(num_pages)]
+        # The layer is of the second of two groups. The first has only a page that stays poisoned.
+        shares = (share.tolist() for share in _shuffled(sum(num_pages)).split(num_pages))
+        pages = [[x for own in share for x in (sum(num_pages), own)] for share in shares]
         qk_norm = 1 + draw(2, self.head_dim).float().sign() / 4 if self.qk_norm else None
         slopes = 0.5 ** torch.linspace(1, 8, self.num_heads).to(kernels.device)
         form = Attention(self.head_dim**-0.5, self.window, self.cap, slopes if self.alibi else None)
+        sinks = draw(self.num_heads).float() if self.sinks else None
+        form = form._replace(sinks=sinks, sees_pictures=bool(self.pictures))
+        group_size, windows = self.num_heads // self.num_kv_heads, (None, self.window)
         starts, outputs = [0] * len(lengths), []
         for counts in self.steps:
             runs: list[Run[PlacedAdapter]] = [
-                Run([0] * n, starts[i], pages[i], None) for i, n in enumerate(counts) if n
+                Run([0] * n, starts[i], pages[i], None, pictures=self.pictures)
+                for i, n in enumerate(counts)
+                if n
             ]
             starts = [start + n for start, n in zip(starts, counts, strict=True)]
-            batch = build_batch(runs, kernels, self.num_heads // self.num_kv_heads).attention
+            batch = build_batch(runs, kernels, group_size, None, windows).attention.of(1)
             qkv = draw(sum(counts), (self.num_heads + 2 * self.num_kv_heads) * self.head_dim)
             angles = draw(len(qkv), self.head_dim // 2).float()
             rope = torch.cat([angles.cos(), angles.sin()], dim=1)
@@ -159,8 +168,9 @@ def check_kernels(
     remedy = "Install the versions in constraints.txt, or serve slowly with --kernels reference"
     if kernels.device.type != "cpu":
         remedy = "Install the triton version that this torch asks for, or serve with --device cpu"
-    expected, tolerance = run(ReferenceKernels()), TOLERANCE[kernels.dtype]
+    expected = run(ReferenceKernels())
     for operation, actual in run(kernels).items():
+        tolerance = TOLERANCE[kernels.kv_dtype if operation == "attention" else kernels.dtype]
         error = relative_error(actual, expected[operation])
         if error > tolerance:
             raise LoraplexError(

@@ -10,6 +10,8 @@ import torch
 from loraplex.kernels import layout
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import (
+    FP8,
+    FP8_MAX,
     PAGE_TOKENS,
     Activation,
     Attention,
@@ -95,9 +97,10 @@ class ReferenceKernels(Kernels):
         if qk_norm is not None:
             q, k = _rms_norm(q, qk_norm[0], eps), _rms_norm(k, qk_norm[1], eps)
         cos, sin = rope[:, None].chunk(2, dim=-1)
-        pages, offsets = batch.slots // PAGE_TOKENS, batch.slots % PAGE_TOKENS
-        kv[pages, 0, :, offsets] = _rotate(k, cos, sin)
-        kv[pages, 1, :, offsets] = v
+        slots, both = batch.slots[batch.group], torch.stack([_rotate(k, cos, sin), v], 1)
+        if kv.dtype == FP8:
+            both = both.clamp(-FP8_MAX, FP8_MAX)
+        kv[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = both.to(kv.dtype)
         return _rotate(q, cos, sin)
 
     def attention(
@@ -109,18 +112,23 @@ class ReferenceKernels(Kernels):
     ) -> torch.Tensor:
         out = torch.empty_like(queries)
         group_size = queries.shape[1] // kv.shape[2]
-        for row, length, start, first_page in batch.query_blocks.tolist():
-            seen = torch.arange(start + length)
-            pages = batch.pages[first_page + seen // PAGE_TOKENS]
-            k, v = kv[pages, :, :, seen % PAGE_TOKENS].repeat_interleave(group_size, 2).unbind(1)
+        for row, length, start, first_page, picture_end in batch.query_blocks[batch.group].tolist():
+            picture_end *= form.sees_pictures
+            end = max(start + length, picture_end)
+            seen = torch.arange(max(0, start + 1 - (form.window or end)), end)
+            stored = kv[batch.pages[first_page + seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS]
+            k, v = stored.float().repeat_interleave(group_size, 2).unbind(1)
             scores = form.scale * torch.einsum("qhd,khd->hqk", queries[row : row + length], k)
             if form.cap:
                 scores = form.cap * torch.tanh(scores / form.cap)
-            distance = seen[start:, None] - seen
+            distance = torch.arange(start, start + length)[:, None] - seen
             if form.slopes is not None:
                 scores -= form.slopes[:, None, None] * distance
-            hidden = (distance < 0) | (distance >= (form.window or len(seen)))
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            hidden = ((distance < 0) & (seen >= picture_end)) | (distance >= (form.window or end))
+            scores = scores.masked_fill(hidden, -torch.inf)
+            if form.sinks is not None:
+                scores = torch.cat([scores, form.sinks[:, None, None].expand(-1, length, 1)], -1)
+            weights = scores.softmax(-1)[:, :, : len(seen)]
             out[row : row + length] = torch.einsum("hqk,khd->qhd", weights, v)
         return out.flatten(1)
 
@@ -129,10 +137,10 @@ def _slices(
     widths: tuple[int, ...], first_target: int, batch: LoraBatch
 ) -> Iterator[tuple[torch.Tensor, Any, int, slice]]:
     """For each segment and slice: the rows, their table, the target's header, and the columns."""
-    for start, length, address in batch.segments.tolist():
+    for start, length, address, expert in batch.segments.tolist():
         table = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
         for part in range(len(widths)):
-            header = (first_target + part) * layout.HEADER_SIZE
+            header = (first_target + expert * len(widths) + part) * layout.HEADER_SIZE
             columns = slice(sum(widths[:part]), sum(widths[: part + 1]))
             yield batch.rows[start : start + length], table, header, columns
 

@@ -18,7 +18,7 @@ from loraplex.launch.repository import OPTIONS, TritonModel, write_model
 from loraplex.launch.serve import serve
 from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.triton_binary import EMBEDDED_VERSION, triton_command
-from loraplex.runtime.errors import InvalidArgumentError, LoraplexError
+from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, shown
 from loraplex.runtime.settings import Settings
 from loraplex_client.gateway import command as gateway
 from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL
@@ -142,7 +142,10 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("check", _check, "say whether an adapter can be served, with no server")
     sub.add_argument("adapter", metavar="ADAPTER", help="a folder or a hub id")
-    sub.add_argument("--model", required=True, help="the base model: a hub id or a folder")
+    sub.add_argument(
+        "--model", help="a hub id or a folder (default: the one that the adapter names)"
+    )
+    sub.add_argument("--quantize", metavar="FORMAT", help="as for serve")
     sub.add_argument("--baichuan-version", metavar="1|2", help="as for serve")
     sub.add_argument("--trust-remote-code", action="store_true", help="as for serve")
     sub.add_argument("--verify", action="store_true", help="also compare its answers with PEFT's")
@@ -213,8 +216,12 @@ def _model_flags(args: argparse.Namespace) -> dict[str, Any]:
 def _read_models(args: argparse.Namespace) -> tuple[list[TritonModel], dict[str, Any]]:
     """The models, and what a config file says of the server."""
     flags = _model_flags(args)
+    if args.config is None and args.model is None and (args.adapters or args.adapter):
+        flags["model"] = args.model = _find_base(flags)
     if (args.config is None) == (args.model is None) or (args.config and args.name):
-        raise InvalidArgumentError("give either MODEL, perhaps with --name, or --config FILE")
+        raise InvalidArgumentError(
+            "give either MODEL or --adapters DIR, perhaps with --name, or --config FILE"
+        )
     if args.model and args.model.endswith(".toml") and Path(args.model).is_file():
         raise InvalidArgumentError(f"MODEL is a folder or a hub id. Give --config {args.model}")
     if args.config is None:
@@ -224,6 +231,19 @@ def _read_models(args: argparse.Namespace) -> tuple[list[TritonModel], dict[str,
     own = {name: value for name, value in flags.items() if name not in OPTIONS}
     here = Settings.from_parameters(own | {"model": "."}).anchored(Path.cwd())
     return read_config_file(args.config, flags | {name: getattr(here, name) for name in own})
+
+
+def _find_base(flags: dict[str, Any]) -> str:
+    from loraplex.launch.base_model import SeveralBasesError, find_base  # which brings torch
+
+    settings = TritonModel.from_options(DEFAULT_MODEL, flags | {"model": "."}, Path.cwd()).settings
+    try:
+        base = find_base(settings)
+    except SeveralBasesError as error:
+        print(error.config, flush=True)
+        raise
+    print(f"The base model is {shown(base)}, as the adapters' configs say", file=sys.stderr)
+    return base
 
 
 def _serve(args: argparse.Namespace) -> None:
@@ -251,11 +271,13 @@ def _check(args: argparse.Namespace) -> None:
     check(
         args.adapter,
         Settings(
-            args.model,
+            args.model or ".",
+            quantize=args.quantize,
             baichuan_version=args.baichuan_version,
             trust_remote_code=args.trust_remote_code,
         ),
         verify=args.verify,
+        finds_model=not args.model,
     )
 
 

@@ -50,9 +50,13 @@ _IN_FOLDER = "put it in a copy of the model's folder, and give that as MODEL"
 _DOWNLOAD = "download that revision, and give its folder as MODEL"
 _LACKING = "Loraplex has no equivalent"
 _ESSENTIAL = {
+    # vLLM takes these only for a checkpoint whose own config says the same.
+    "quantization": _Essential(
+        "serve a quantised checkpoint, or round a plain one with --quantize",
+        ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "mxfp4"),
+    ),
     **dict.fromkeys(
-        ("quantization", "quantization_param_path", "qlora_adapter_name_or_path"),
-        _Essential("serve unquantised weights, perhaps with --quantize int8"),
+        ("quantization_param_path", "qlora_adapter_name_or_path"), _Essential(_LACKING)
     ),
     **dict.fromkeys(("revision", "tokenizer_revision"), _Essential(_DOWNLOAD, ("main",))),
     **dict.fromkeys(

@@ -32,7 +32,8 @@ class Running(NamedTuple):
         else:
             own = [rank["device"].removeprefix("cuda:") for rank in info["ranks"]]
             devices = "cuda:" + ",".join(map(str, gpus or model.gpus or own))
-        weights = f" with {info['quantize']} weights" if info["quantize"] else ""
+        rounding = info["quantize"] or info.get("weight_format")
+        weights = f" with {rounding} weights" if rounding else ""
         way = f" ({info['model_impl']})"
         return cls(model, devices, info["dtype"] + weights + way)
 

@@ -1,9 +1,11 @@
 """All that an adapter changes in the decoder: on the host, and then on the device."""
 
 import enum
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,7 @@ class Feature(enum.IntFlag):
     NORMS = enum.auto()
     QK_NORMS = enum.auto()
     EXPERTS = enum.auto()  # deltas in a mixture's experts
+    TORCH_MODULES = enum.auto()  # other parameters for a hosted model's norms or routers
     HEAD = enum.auto()  # a delta or DoRA on the head
 
 
@@ -125,6 +128,11 @@ class DeviceAdapter:
     embedding: TableEdit | None = None
     head: TableEdit | None = None
     parameters: ParameterEdits = field(default_factory=dict)
+
+
+def features_of(adapters: Iterable[DeviceAdapter]) -> Feature:
+    """The work that they need in the layers. The LM head is not among those."""
+    return Feature(reduce(or_, {adapter.features for adapter in adapters}, 0)) & ~Feature.HEAD
 
 
 def mix_adapters(terms: Sequence[tuple[DeviceAdapter, float]]) -> DeviceAdapter:

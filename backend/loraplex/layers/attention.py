@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from loraplex.kernels.layout import Attention, Linear, Norm
+from loraplex.kernels.layout import Attention, CacheSlot, Linear, Norm
 from loraplex.layers.adaptation import Feature
 from loraplex.layers.context import ForwardContext
 from loraplex.layers.rope import Rope
@@ -17,11 +17,10 @@ class AttentionLayer:
     qk_norm: Norm | None  # its weight is [2, head_dim]: the queries' and the keys'
     rope: Rope
     scoring: Attention
-    cache_index: int  # of its keys and values within a page
+    slot: CacheSlot
 
     def forward(self, context: ForwardContext, x: torch.Tensor) -> torch.Tensor:
         """Writes the step's keys and values into the pool. Returns this rank's partial result."""
-        kernels, kv = context.kernels, context.pool.kv[self.cache_index]
         qkv, norm = context.linear(x, self.qkv), self.qk_norm
         if norm and Feature.QK_NORMS in context.features:
             # The RoPE kernel can apply only the base's weights, so norm the heads before it.
@@ -30,8 +29,7 @@ class AttentionLayer:
             norm = None
         weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
         angles = context.token_inputs[self.rope]
-        x = kernels.rotate_and_store(qkv, angles, weight, eps, kv, context.attention)
-        x = kernels.attention(x, kv, context.attention, self.scoring)
+        x = context.attend(qkv, angles, self.slot, self.scoring, weight, eps)
         return context.linear(x, self.out)
 
     def _norm_heads(self, qkv: torch.Tensor, norm: Norm) -> torch.Tensor:

@@ -2,21 +2,15 @@
 row's own adapter."""
 
 from collections.abc import Hashable, Mapping
-from functools import reduce
-from operator import or_
 
 import torch
 
 from loraplex.kernels.batching import Batch
 from loraplex.kernels.interface import Kernels
-from loraplex.kernels.layout import Linear, Pool
-from loraplex.layers.adaptation import DeviceAdapter, Feature
+from loraplex.kernels.layout import Attention, CacheSlot, Linear, Pool
+from loraplex.layers.adaptation import DeviceAdapter, Feature, features_of
 from loraplex.layers.norm import NormLayer
-
-
-def features_of(batch: Batch[DeviceAdapter]) -> Feature:
-    """The work that the batch's adapters need in the layers. The LM head is not among those."""
-    return Feature(reduce(or_, {adapter.features for adapter in batch.groups}, 0)) & ~Feature.HEAD
+from loraplex.layers.rows import Rows
 
 
 class ForwardContext:
@@ -31,24 +25,31 @@ class ForwardContext:
         pool: Pool,
     ) -> None:
         self.kernels = kernels
-        self.features = features = features_of(batch)
+        self.features = features = features_of(batch.groups)
+        self.rows = Rows(kernels, pool, features, batch.lora)
         self.attention = batch.attention
         self.token_inputs = token_inputs  # see Replayable.token_inputs
         self.pool = pool
         # The table of adapted rows, for each kind of work that this step has to do.
-        self._deltas, self._rescaled, self._norms, self._qk_norms = (
-            batch.lora if feature in features else None
-            for feature in (Feature.PROJECTIONS, Feature.RESCALED, Feature.NORMS, Feature.QK_NORMS)
-        )
+        self._norms = batch.lora if Feature.NORMS in features else None
+        self._qk_norms = batch.lora if Feature.QK_NORMS in features else None
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
-        """x @ W.T + bias, with each row's LoRA, DoRA gain and trained bias."""
-        y = self.kernels.project(x, linear, self._deltas, self.pool)
-        if self._rescaled:
-            self.kernels.rescale(
-                y, y, linear.widths, linear.first_target, self._rescaled, self.pool
-            )
-        return y
+        return self.rows.linear(x, linear)
+
+    def attend(
+        self,
+        qkv: torch.Tensor,
+        angles: torch.Tensor,
+        slot: CacheSlot,
+        scoring: Attention,
+        qk_norm: torch.Tensor | None = None,
+        eps: float = 0.0,
+    ) -> torch.Tensor:
+        """`Kernels.rotate_and_store`, and then `Kernels.attention`."""
+        kv, tokens = self.pool.kv[slot.layer], self.attention.of(slot.group)
+        queries = self.kernels.rotate_and_store(qkv, angles, qk_norm, eps, kv, tokens)
+        return self.kernels.attention(queries, kv, tokens, scoring)
 
     def add_norm(
         self, x: torch.Tensor, update: torch.Tensor | None, norm: NormLayer

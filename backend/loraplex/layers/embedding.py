@@ -7,6 +7,7 @@ import torch
 from loraplex.kernels.batching import Batch
 from loraplex.kernels.interface import Kernels
 from loraplex.layers.adaptation import DeviceAdapter, TableEdit
+from loraplex.layers.coded import CodedTable
 from loraplex.layers.modules import Module
 from loraplex.layers.sharding import Group, Shard
 
@@ -16,20 +17,26 @@ class Embedding:
     """Under tensor parallelism a rank holds some columns of each table."""
 
     module: Module
-    table: torch.Tensor  # packed
+    table: torch.Tensor | CodedTable  # packed
     kernels: Kernels
     shard: Shard
     group: Group
     scale: float = 1.0
     positions: torch.Tensor | None = None  # a learned position embedding, packed
+    swaps: tuple[tuple[int, int], ...] = ()  # tokens that the model looks up as others
 
     def forward(self, batch: Batch[DeviceAdapter]) -> torch.Tensor:
         """Returns [tokens, hidden] on every rank."""
         token_ids, hidden_size = batch.token_ids, self.module.out_features
+        for token, other in self.swaps:
+            token_ids = token_ids.masked_fill(batch.token_ids == token, other)
         edited = [(a.embedding, rows) for a, rows in batch.groups.items() if a.embedding]
         # An adapter's added tokens are past the base's table. Their rows are replaced below.
         known = token_ids.clamp_max(self.module.in_features - 1) if edited else token_ids
-        x = self.kernels.embed(self.table, known)
+        if isinstance(self.table, CodedTable):
+            x = self.table.look_up(known).to(self.kernels.dtype)
+        else:
+            x = self.kernels.embed(self.table, known)
         for edit, rows in edited:
             index = torch.tensor(rows, device=x.device)
             x[index] = self._apply(edit, x[index], token_ids[index])
@@ -38,11 +45,9 @@ class Embedding:
         if self.positions is not None:
             x += self.kernels.embed(self.positions, batch.attention.positions)
         if self.shard.size > 1:
-            whole = x.new_zeros(len(x), hidden_size)
-            whole[:, self.shard.span(hidden_size)] = x
-            x = self.group.sum(whole)
+            x = self.group.gather(x, self.shard.span(hidden_size), hidden_size)
         for row, embeddings in batch.given:
-            x[row : row + len(embeddings)] = embeddings
+            x[row : row + len(embeddings)] = embeddings[:, :hidden_size]
         return x
 
     def _apply(self, edit: TableEdit, x: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:

@@ -46,7 +46,7 @@ class LmHead:
                 index = torch.tensor(rows, device=hidden.device)
                 logits[index[:, None], edit.token_ids] = hidden[index] @ edit.rows.T
         if any(Feature.HEAD in adapter.features for adapter in groups):
-            lora = build_lora_batch(groups, kernels)
+            lora = build_lora_batch(groups, len(hidden), kernels)
             kernels.add_lora(logits, hidden, head, lora, pool)
             kernels.rescale(logits, logits, head.widths, head.first_target, lora, pool)
 

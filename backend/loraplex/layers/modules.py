@@ -21,6 +21,7 @@ class Split(NamedTuple):
 
     axis: Literal["outputs", "inputs"] | None = None
     unit: int = 1  # features that stay on one rank, such as those of one attention head
+    is_hidden: bool = False  # the code around the module has whole inputs and outputs
 
 
 class Module(NamedTuple):

@@ -1,39 +1,40 @@
 """Applies adapters to any set of rows, for layers whose rows are not simply the step's tokens."""
 
 from collections.abc import Sequence
-from functools import cached_property, reduce
-from operator import or_
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 
 from loraplex.kernels.batching import build_lora_batch
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Linear, LoraBatch, Pool
-from loraplex.layers.adaptation import DeviceAdapter, Feature
+from loraplex.layers.adaptation import DeviceAdapter, Feature, features_of
+
+_PLAIN = Feature(0)
 
 
+@dataclass(frozen=True)
 class Rows:
-    """`adapters` has each row's, or None for the base model."""
+    kernels: Kernels
+    pool: Pool
+    features: Feature = _PLAIN
+    lora: LoraBatch | None = None
 
-    def __init__(
-        self, kernels: Kernels, pool: Pool, adapters: Sequence[DeviceAdapter | None]
-    ) -> None:
-        self.kernels, self.pool, self.adapters = kernels, pool, adapters
-        self.groups: dict[DeviceAdapter, list[int]] = {}
+    @classmethod
+    def of(cls, kernels: Kernels, pool: Pool, adapters: Sequence[DeviceAdapter | None]) -> Self:
+        """`adapters` has each row's, or None for the base model."""
+        groups: dict[DeviceAdapter, list[int]] = {}
         for row, adapter in enumerate(adapters):
             if adapter is not None:
-                self.groups.setdefault(adapter, []).append(row)
-        self.features = features = Feature(reduce(or_, (a.features for a in self.groups), 0))
-        self._has_deltas = bool(features & (Feature.PROJECTIONS | Feature.EXPERTS))
-        self._is_rescaled = Feature.RESCALED in features
+                groups.setdefault(adapter, []).append(row)
+        lora = build_lora_batch(groups, len(adapters), kernels) if groups else None
+        return cls(kernels, pool, features_of(groups), lora)
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         """x @ W.T + bias, with each row's LoRA, DoRA gain and trained bias."""
-        y = self.kernels.project(x, linear, self._lora if self._has_deltas else None, self.pool)
-        if self._is_rescaled:
-            self.kernels.rescale(y, y, linear.widths, linear.first_target, self._lora, self.pool)
+        deltas = self.lora if Feature.PROJECTIONS in self.features else None
+        y = self.kernels.project(x, linear, deltas, self.pool)
+        if self.lora and Feature.RESCALED in self.features:
+            self.kernels.rescale(y, y, linear.widths, linear.first_target, self.lora, self.pool)
         return y
-
-    @cached_property
-    def _lora(self) -> LoraBatch:
-        return build_lora_batch(self.groups, self.kernels)

@@ -71,7 +71,7 @@ class Shard(NamedTuple):
 
     def _cut(self, module: Module, width: int) -> tuple[slice, slice]:
         """The outputs and inputs that this rank holds of a slice with `width` outputs."""
-        axis, unit = module.split
+        axis, unit, _ = module.split
         outputs = self.span(width, unit) if axis == "outputs" else _ALL
         return outputs, self.span(module.in_features, unit) if axis == "inputs" else _ALL
 
@@ -81,6 +81,15 @@ class Group:
 
     size = 1
     can_capture = True  # whether a CUDA graph may hold its sums
+
+    def meet(self) -> None:
+        """Waits for every rank to get here. No sum is possible before the first call."""
+
+    def gather(self, x: torch.Tensor, columns: slice, width: int) -> torch.Tensor:
+        """Lays every rank's `columns` side by side."""
+        whole = x.new_zeros(len(x), width)
+        whole[:, columns] = x
+        return self.sum(whole)
 
     def sum(self, x: torch.Tensor) -> torch.Tensor:
         """Overwrites `x` with the sum of every rank's, and returns it."""

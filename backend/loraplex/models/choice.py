@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loraplex.models.native import is_native, read_architecture
+from loraplex.models.quantization import read_quantization
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.runtime.parsing import read_object
 from loraplex.runtime.settings import Settings
@@ -21,6 +22,7 @@ def read_spec(folder: Path, settings: Settings | None = None) -> "ModelSpec":
     """Reads config.json. Raises for a model that cannot be served."""
     settings = settings or Settings(str(folder))
     raw, refusal = read_object(folder / "config.json"), None
+    read_quantization(folder)
     if settings.model_impl == "native" or (settings.model_impl == "auto" and is_native(raw)):
         try:
             return read_architecture(folder, settings).spec()

@@ -1,6 +1,6 @@
 """What the runner needs of a model, and what a model gets to load its weights with."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
@@ -10,6 +10,7 @@ from loraplex.kernels.batching import Batch
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Linear, Norm, Pool
 from loraplex.layers.adaptation import DeviceAdapter, Feature
+from loraplex.layers.coded import Matrix
 from loraplex.layers.context import ForwardContext
 from loraplex.layers.embedding import Embedding
 from loraplex.layers.lm_head import LmHead
@@ -29,8 +30,12 @@ class Model(Protocol):
     def forward(self, x: torch.Tensor, batch: Batch[DeviceAdapter], pool: Pool) -> torch.Tensor:
         """Takes the embeddings, which it may overwrite. Returns the normed [tokens, hidden].
 
-        Writes the step's keys and values into the pool, and never waits for the device.
+        Writes the step's keys and values into the pool.
         """
+
+    def can_capture(self, features: Feature) -> bool:
+        """Whether a CUDA graph can hold a decode step with those features. For that, `forward`
+        must not wait for the device, and may use no tensor of a request but the batch's own."""
 
 
 @runtime_checkable
@@ -41,8 +46,8 @@ class Replayable(Protocol):
     passing it to `context`. Any other use, even `len(x)`, raises while it is being recorded.
     """
 
-    def can_replay(self, features: Feature) -> bool:
-        """Whether `run_layers` keeps to that rule in a step with those features."""
+    def can_replay(self, batch: Batch[DeviceAdapter]) -> bool:
+        """Whether `run_layers` keeps to that rule in that step."""
 
     def token_inputs(self, batch: Batch[DeviceAdapter]) -> Mapping[Hashable, torch.Tensor]:
         """Tables of [tokens, width] in fp32 that the layers read, such as RoPE's angles.
@@ -61,13 +66,36 @@ class BaseWeights(Protocol):
     def is_tied(self) -> bool:
         """Whether the embedding and the LM head are one matrix."""
 
-    def weight(self, module: Module) -> torch.Tensor:
+    def matrix(self, module: Module) -> Matrix:
         """[out, in] for a projection, and [vocabulary, hidden] for the embedding and the head."""
+
+    def weight(self, module: Module) -> torch.Tensor:
+        """A norm's weight, or the module's matrix, widened if it is quantised."""
 
     def bias(self, module: Module) -> torch.Tensor | None: ...
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         """A parameter by its full name."""
+
+
+class StoredTensors(Protocol):
+    """A checkpoint's tensors by their own names. A quantised matrix has its plain form's name."""
+
+    @property
+    def names(self) -> Set[str]: ...
+
+    @property
+    def coded(self) -> Mapping[str, object]:
+        """Has the names of those that are quantised."""
+
+    def read(self, name: str, *shape: int) -> torch.Tensor: ...
+
+    def matrix(self, name: str, rows: int, columns: int, *, transposed: bool = False) -> Matrix: ...
+
+    def expert(
+        self, name: str, index: int, count: int, rows: int, columns: int, *, transposed: bool
+    ) -> Matrix:
+        """One matrix of a stack."""
 
 
 class WeightLoader(Protocol):
@@ -78,13 +106,15 @@ class WeightLoader(Protocol):
     group: Group
     spec: "ModelSpec"
     folder: Path  # of the checkpoint
-    is_lossy: bool  # whether it may round the weights
+    stored: StoredTensors
+    original: BaseWeights  # that it reads
+    base: BaseWeights  # those, with any rounding that adapters were trained on
 
-    def reading(self, spec: "ModelSpec", source: BaseWeights) -> "WeightLoader":
-        """Has it read from `source` from now on, and not from the checkpoint. Returns itself."""
+    def read_from(self, spec: "ModelSpec", source: BaseWeights) -> None:
+        """For a model whose modules do not have the names of the checkpoint's tensors."""
 
-    def round(self, module: Module, weight: torch.Tensor) -> torch.Tensor:
-        """The values that the module's matrix will have once it is loaded."""
+    def served(self, module: Module) -> torch.Tensor:
+        """The values that the module's whole matrix will have, on the device."""
 
     def linear(self, modules: Sequence[Module]) -> Linear:
         """Joins modules that have the same input, such as q, k and v, into one matrix."""

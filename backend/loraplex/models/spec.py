@@ -9,7 +9,8 @@ import torch
 from loraplex.kernels.layout import MAX_GROUP_SIZE, MAX_HEAD_DIM, PageShape
 from loraplex.layers.modules import ExpertBank, Module, Split, TorchModule
 from loraplex.layers.sharding import Shard
-from loraplex.models.protocol import BaseWeights, Model, ModelBuilder
+from loraplex.models.kv_groups import KvGroups, group_layers
+from loraplex.models.protocol import Model, ModelBuilder
 from loraplex.models.vision import Vision
 from loraplex.runtime.errors import InvalidArgumentError
 
@@ -22,6 +23,11 @@ class PagedKV(NamedTuple):
     head_dim: int
     window: int | None = None  # a token reads this many positions, its own included
     alibi: bool = False
+
+    @property
+    def group_size(self) -> int:
+        """Query heads for each KV head."""
+        return self.num_heads // self.num_kv_heads
 
     def on(self, shard: Shard) -> "PagedKV":
         """One rank's part."""
@@ -50,6 +56,8 @@ class SequenceState(NamedTuple):
 
     bytes_per_token: int
     fixed_bytes: int  # such as a recurrent layer's state
+    window: int | None = None
+    window_bytes_per_token: int = 0  # of the layers that keep only that window
 
 
 CacheSpec = PagedKV | SequenceState | None  # None for a layer that keeps nothing between steps
@@ -79,6 +87,8 @@ class ModelSpec:
     experts: tuple[ExpertBank, ...] = ()  # their modules are among `modules`
     torch_modules: tuple[TorchModule, ...] = ()  # norms and routers, outside any vision tower
     idle_parts: tuple[str, ...] = ()  # modules that no text passes through
+    tp_heads: tuple[int, int] | None = None  # the query and KV heads that a tp_plan divides
+    tp_fault: str | None = None  # why ranks cannot divide it, if they cannot
     lacks_pictures: bool = False  # the model can read them, but it is served for text only
 
     def __post_init__(self) -> None:
@@ -128,30 +138,38 @@ class ModelSpec:
         """Query features in all layers. Attending to one position takes twice as many
         multiply-adds."""
         if self.state:  # a guess, as if it were keys and values of four bytes
-            return max(1, self.state.bytes_per_token // 8)
+            return max(1, (self.state.bytes_per_token + self.state.window_bytes_per_token) // 8)
         return sum(cache.num_heads * cache.head_dim for cache in self._paged)
 
     def attention_on(self, shard: Shard) -> PagedKV:
         """The heads that one rank has in each attention layer. One, if no layer is paged."""
         return self._paged[0].on(shard) if self._paged else PagedKV(1, 1, 16)
 
+    @cached_property
+    def kv_groups(self) -> KvGroups:
+        if not (state := self.state):
+            return group_layers([cache.window for cache in self._paged], self.context_length)
+        count = -(-state.window_bytes_per_token // state.bytes_per_token)
+        return KvGroups(1, (None, *[state.window] * count), ())
+
     def page_shape(self, shard: Shard, dtype: torch.dtype) -> PageShape:
+        """`dtype` is the KV cache's."""
         if self.state:
             return PageShape(1, 1, -(-self.state.bytes_per_token // (2 * dtype.itemsize)), dtype)
         heads = self.attention_on(shard)
-        return PageShape(len(self._paged), heads.num_kv_heads, heads.head_dim, dtype)
+        return PageShape(self.kv_groups.size, heads.num_kv_heads, heads.head_dim, dtype)
 
     def shards(self, size: int) -> list[Shard]:
         """One for each rank. Raises unless that many ranks can divide the attention heads."""
-        if self.implementation != "native" and size > 1:
+        heads, kv_heads = self.tp_heads or self.attention_on(Shard())[:2]
+        counts = [n for n in range(1, heads + 1) if not heads % n and not kv_heads % n]
+        if self.tp_heads is None:  # our own attention can also give ranks copies of a KV head
+            counts += [n for n in range(2 * kv_heads, heads + 1, kv_heads) if not heads % n]
+        if self.tp_fault and size > 1:
             raise InvalidArgumentError(
-                f"tensor_parallel is {size}, which is implemented only for the native families. "
-                f"This {self.family} model runs on transformers' own code"
+                f"tensor_parallel is {size}, but this {self.family} model {self.tp_fault}. "
+                "Serve it on one device"
             )
-        heads, kv_heads = self.attention_on(Shard())[:2]
-        counts = [
-            n for n in range(1, heads + 1) if not heads % n and not (kv_heads % n and n % kv_heads)
-        ]
         if size not in counts:
             raise InvalidArgumentError(
                 f"tensor_parallel is {size}, which cannot divide this model's {heads} "
@@ -174,4 +192,3 @@ class Built(NamedTuple):
 
     model: Model
     spec: ModelSpec  # with whatever only running the model could show
-    base: BaseWeights | None = None  # if the checkpoint's tensors do not match the modules

@@ -10,7 +10,9 @@ import torch
 
 class Encoded(NamedTuple):
     token_ids: list[int]  # that stand for the picture: its placeholders, and any marks around them
-    rows: torch.Tensor  # [placeholders, hidden], in host memory
+    # [placeholders, hidden] in host memory. If it is wider, later layers add the rest.
+    rows: torch.Tensor
+    coordinates: torch.Tensor | None = None  # [tokens, AXES], if the picture began the prompt
 
 
 class ImageCache:

@@ -63,7 +63,7 @@ class Encoder:
                 check()
                 # The request before this one may have had the same picture.
                 if (encoded := self.cache.get(key)) is None:
-                    encoded = Encoded(pixels.token_ids, self._run(pixels, terms, check))
+                    encoded = self._run(pixels, terms, check)
                     self.cache.put(key, encoded)
                     self.num_encoded += 1
                 found[key] = encoded
@@ -78,14 +78,14 @@ class Encoder:
     def close(self) -> None:
         self._closed = True
 
-    def _run(self, pixels: Pixels, terms: Terms, check: Callable[[], None]) -> torch.Tensor:
+    def _run(self, pixels: Pixels, terms: Terms, check: Callable[[], None]) -> Encoded:
         half = max(1, self._threads // 2)
 
         def between_layers() -> None:
             check()
             use_threads(half if self._engine_is_busy() else self._threads)
 
-        def run() -> torch.Tensor:
+        def run() -> Encoded:
             if self._stream is not None:
                 torch.cuda.set_device(self._stream.device)
                 torch.cuda.set_stream(self._stream)

@@ -1,6 +1,5 @@
 """A vision tower and its connector. They are transformers' own, with adapters hooked on."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -8,12 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 
 from loraplex.kernels.tiling import LoraWeights
-from loraplex.loading.checkpoint import Checkpoint
-from loraplex.models.vision import PREFIX, build_vision_model
+from loraplex.models.protocol import BaseWeights
+from loraplex.models.vision import PREFIX, Vision, build_vision_model
+from loraplex.multimodal.cache import Encoded
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.text.processor import Pixels
 
@@ -40,38 +39,47 @@ class Tower:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        vision: Vision,
+        weights: BaseWeights,
         device: torch.device,
         dtype: torch.dtype,
         rounding: torch.dtype | None,
     ) -> None:
-        vision = checkpoint.spec.vision
-        assert vision is not None
-        self._device, self._dtype = device, dtype
+        self._vision, self._device, self._dtype = vision, device, dtype
         if device.type == "cuda" and dtype == torch.float32:
             torch.backends.cudnn.allow_tf32 = False  # which is on by default for convolutions
-        config = transformers.AutoConfig.for_model(**copy.deepcopy(vision.config))
-        self._model = build_vision_model(config, vision.text_module)
-        for name, parameter in self._model.named_parameters():
-            stored = checkpoint.read(PREFIX + name, *parameter.shape)
-            parameter.data = stored.to(rounding or stored.dtype).to(device, dtype, copy=True)
+        self._model = build_vision_model(vision)
+        for name, own in self._model.state_dict(keep_vars=True).items():
+            stored = weights.read(PREFIX + name, *own.shape)
+            own.data = stored.to(rounding or stored.dtype).to(device, dtype, copy=True)
         self._model.to(device)
 
     @torch.no_grad()
-    def encode(
-        self, pixels: Pixels, terms: Terms, between_layers: Callable[[], None]
-    ) -> torch.Tensor:
-        """[placeholders, hidden] in host memory. `between_layers` may raise, to stop it."""
+    def encode(self, pixels: Pixels, terms: Terms, between_layers: Callable[[], None]) -> Encoded:
+        """`between_layers` may raise, to stop it."""
         inputs = {name: self._here(tensor) for name, tensor in pixels.tensors.items()}
         with self._adapted(terms, between_layers):
-            features = self._model.get_image_features(**inputs, return_dict=True).pooler_output
-        rows = torch.cat([feature.flatten(0, -2) for feature in features]).cpu()
-        if len(rows) != pixels.num_placeholders:
+            output = self._model.get_image_features(**inputs, return_dict=True)
+        levels = (output.pooler_output, *(output.get("deepstack_features") or ()))
+        rows = torch.cat(
+            [torch.cat([x.reshape(-1, x.shape[-1]) for x in own]) for own in levels], 1
+        )
+        if len(rows) != sum(pixels.takes_row):
             raise InvalidArgumentError(
-                f"the processor gave an image {pixels.num_placeholders} placeholders, and the "
+                f"the processor gave an image {sum(pixels.takes_row)} placeholders, and the "
                 f"vision tower {len(rows)} rows. Check the model's or adapter's processor config"
             )
-        return rows
+        return Encoded(pixels.token_ids, rows.cpu(), self._place(pixels))
+
+    def _place(self, pixels: Pixels) -> torch.Tensor | None:
+        if not self._vision.has_coordinates:
+            return None
+        positions, _ = self._model.get_rope_index(
+            input_ids=torch.tensor([pixels.token_ids]),
+            mm_token_type_ids=torch.tensor([pixels.takes_row]).long(),
+            image_grid_thw=pixels.tensors["image_grid_thw"],
+        )
+        return positions[:, 0].T
 
     @contextmanager
     def _adapted(self, terms: Terms, between_layers: Callable[[], None]) -> Iterator[None]:

@@ -13,8 +13,8 @@ from loraplex.kernels.batching import Batch
 from loraplex.kernels.cpu.backend import CpuKernels, describe_step
 from loraplex.kernels.cpu.recorder import Recorder
 from loraplex.kernels.layout import Pool
-from loraplex.layers.adaptation import DeviceAdapter, Feature
-from loraplex.layers.context import ForwardContext, features_of
+from loraplex.layers.adaptation import DeviceAdapter, Feature, features_of
+from loraplex.layers.context import ForwardContext
 from loraplex.models.protocol import Replayable
 
 
@@ -30,11 +30,12 @@ class CpuPrograms:
         self._make_room(0, torch.empty(0, 0), {})
 
     def can_run(self, batch: Batch[DeviceAdapter]) -> bool:
-        return self._model.can_replay(features_of(batch))
+        return self._model.can_replay(batch)
 
     def forward(self, x: torch.Tensor, batch: Batch[DeviceAdapter]) -> torch.Tensor:
         """As Model.forward. The next step overwrites the result."""
-        count, features, inputs = len(x), features_of(batch), self._model.token_inputs(batch)
+        count, features = len(x), features_of(batch.groups)
+        inputs = self._model.token_inputs(batch)
         if count > len(self._x):
             self._make_room(1 << (count - 1).bit_length(), x, inputs)
         self._x[:count] = x

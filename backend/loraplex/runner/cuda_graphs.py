@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from loraplex.kernels.batching import Batch, Run, build_batch, static_size
+from loraplex.kernels.batching import Batch, Run, static_size
 from loraplex.kernels.layout import PAGE_TOKENS, Pool
 from loraplex.kernels.probe import TOLERANCE, relative_error
 from loraplex.kernels.tiling import LoraWeights, tile_adapter
-from loraplex.layers.adaptation import Adaptation, DeviceAdapter, Feature
-from loraplex.layers.context import features_of
+from loraplex.layers.adaptation import Adaptation, DeviceAdapter, Feature, features_of
 from loraplex.runner.rank import Rank
 
 log = logging.getLogger(__name__)
@@ -30,8 +29,9 @@ class DecodeGraphs:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         # Sequences may share pages, so their lists can be longer in all than the pool.
-        longest = min(len(rank.pool.pages), -(-rank.spec.context_length // PAGE_TOKENS))
-        size = static_size(_MAX_ROWS, _MAX_ROWS * longest)
+        windows, context = rank.spec.kv_groups.windows, rank.spec.context_length
+        longest = sum((window or context) // PAGE_TOKENS + 2 for window in windows)
+        size = static_size(_MAX_ROWS, _MAX_ROWS * min(len(rank.pool.pages), longest), len(windows))
         self._static = torch.zeros(size, dtype=torch.int64, device=rank.kernels.device)
         shape, kernels = (_MAX_ROWS, rank.spec.hidden_size), rank.kernels
         self._embeddings = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
@@ -47,12 +47,16 @@ class DecodeGraphs:
             self._graphs.popitem()[1][0].reset()
 
     def can_run(self, runs: Sequence[Run[DeviceAdapter]]) -> bool:
-        return len(runs) <= _MAX_ROWS and all(len(run.token_ids) == 1 for run in runs)
+        return (
+            len(runs) <= _MAX_ROWS
+            and not any(len(run.token_ids) > 1 or run.given for run in runs)
+            and self._rank.model.can_capture(features_of(r.adapter for r in runs if r.adapter))
+        )
 
     def forward(self, runs: Sequence[Run[DeviceAdapter]]) -> torch.Tensor:
         """As Model.forward. The next step overwrites the result."""
         rank, model = self._rank, self._rank.model
-        batch = build_batch(runs, rank.kernels, rank.query_group_size, self._static)
+        batch = rank.batch(runs, self._static)
         # Outside the graph, because an adapter's changes to the embedding are its own tensors.
         x = self._embeddings[: len(batch.token_ids)].copy_(model.embedding.forward(batch))
         if (shape := _shape(batch)) in self._graphs:
@@ -91,14 +95,16 @@ def replays_agree(rank: Rank) -> bool:
         for p in spec.projections[:_PROBED_PROJECTIONS]
     }
     tiled = tile_adapter(weights, len(spec.targets), page)
-    pool = Pool(page, 4 + len(tiled.pages), kernels.device)
-    adaptation = Adaptation(tiled, Feature.PROJECTIONS, spec.vocab_size)
-    adapter = adaptation.place(pool, range(4, len(pool.pages)))
+    lists = torch.arange(4 * len(spec.kv_groups.windows)).view(4, -1)
+    pool = Pool(page, lists.numel() + len(tiled.pages), kernels.device)
+    adaptation = Adaptation(tiled, Feature.PROJECTIONS | Feature.EXPERTS, spec.vocab_size)
+    adapter = adaptation.place(pool, range(lists.numel(), len(pool.pages)))
+    pages = list(enumerate(lists.tolist()))
     first, second = (
-        [Run([i + shift], 0, [i], adapter if i % 2 == shift else None) for i in range(4)]
+        [Run([i + shift], 0, own, adapter if i % 2 == shift else None) for i, own in pages]
         for shift in (0, 1)
     )
-    batch = build_batch(second, kernels, rank.query_group_size)
+    batch = rank.batch(second)
     expected = rank.model.forward(rank.model.embedding.forward(batch), batch, pool).cpu()
     graphs = DecodeGraphs(replace(rank, pool=pool))
     try:
@@ -116,4 +122,4 @@ def _shape(batch: Batch[DeviceAdapter]) -> tuple[int, ...]:
     """All that a step's launches depend on, besides the contents of its tables."""
     lora = batch.lora
     adapted = (len(lora.segments), lora.segment_rows, lora.max_blocks) if lora else ()
-    return (len(batch.token_ids), features_of(batch), *adapted)
+    return (len(batch.token_ids), features_of(batch.groups), batch.coordinates is None, *adapted)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from loraplex.kernels.batching import Run, build_batch
+from loraplex.kernels.batching import Run
 from loraplex.kernels.cpu.backend import CpuKernels
 from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.kernels.tiling import tile_adapter
@@ -80,7 +80,7 @@ class ModelRunner:
         """Replays a CUDA graph or a CPU program if it can, and otherwise calls the model."""
         if self.graphs is not None and self.graphs.can_run(runs):
             return self.graphs.forward(runs)
-        batch = build_batch(runs, self.rank.kernels, self.rank.query_group_size)
+        batch = self.rank.batch(runs)
         x = self.rank.model.embedding.forward(batch)
         if self._programs and self._programs.can_run(batch):
             return self._programs.forward(x, batch)
@@ -96,7 +96,7 @@ class ModelRunner:
         if rank.kernels.device.type != "cuda":
             return
         self.launch_every_variant(use)
-        if rank.group.can_capture and isinstance(rank.model, Replayable):
+        if rank.group.can_capture and rank.model.can_capture(Feature.PROJECTIONS):
             faults = torch.tensor([float(not replays_agree(rank))])
             if not rank.group.sum(faults.to(rank.kernels.device)).item():
                 self.graphs = DecodeGraphs(rank)
@@ -117,7 +117,7 @@ class ModelRunner:
         for adaptation in cases:
             adapter = adaptation.place(self.pool, [])
             for lengths in kernels.warm_up_steps:
-                pages = [0] * -(-max(lengths) // PAGE_TOKENS)
+                pages = [0] * -(-max(lengths) // PAGE_TOKENS) * len(spec.kv_groups.windows)
                 runs = [Run([0] * n, 0, pages, adapter, state={}) for n in lengths]
                 rows = list(range(len(runs)))
                 ModelRunner.run(self, runs, [rows], (lambda *_: None) if adaptation.head else use)

@@ -1,15 +1,18 @@
 """Loads one rank: its shard of the weights, and its pool."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
+from loraplex.kernels.batching import Batch, Run, build_batch
 from loraplex.kernels.cpu.compiler import compile_apart
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Linear, PageShape, Pool
 from loraplex.kernels.probe import check_kernels
+from loraplex.layers.adaptation import DeviceAdapter
 from loraplex.layers.sharding import Group, Shard
 from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.formats import choose_format
@@ -62,11 +65,16 @@ class Rank:
     pool: Pool
     base: BaseWeights  # for the adapters that need the base model's values, such as DoRA
 
+    def batch(
+        self, runs: Sequence[Run[DeviceAdapter]], static: torch.Tensor | None = None
+    ) -> Batch[DeviceAdapter]:
+        return build_batch(
+            runs, self.kernels, self._group_size, static, self.spec.kv_groups.windows
+        )
+
     @cached_property
-    def query_group_size(self) -> int:
-        """Query heads for each KV head."""
-        heads = self.spec.attention_on(self.shard)
-        return heads.num_heads // heads.num_kv_heads
+    def _group_size(self) -> int:
+        return self.spec.attention_on(self.shard).group_size
 
 
 def load_rank(plan: RankPlan, checkpoint: Checkpoint, group: Group) -> Rank:
@@ -78,16 +86,23 @@ def load_rank(plan: RankPlan, checkpoint: Checkpoint, group: Group) -> Rank:
     kernels = resources.choose_kernels(
         settings.kernels, device, plan.rounding or checkpoint.dtype, plan.threads
     )
-    weight_format = choose_format(settings.quantize, plan.rounding)
-    _check_kernels(kernels, spec.attention_on(shard), weight_format)
-    loader = CheckpointLoader(checkpoint, kernels, shard, group, weight_format, plan.rounding)
-    model, spec, base = loader.load_model()
+    kernels.kv_dtype = resources.choose_kv_dtype(settings.kv_cache_dtype, kernels)
+    loader = CheckpointLoader(checkpoint, kernels, shard, group, settings.quantize, plan.rounding)
+    _check_kernels(
+        kernels, spec.attention_on(shard), choose_format(settings.quantize, plan.rounding)
+    )
+    model, spec = loader.load_model()
+    if spec.state and kernels.kv_dtype != kernels.dtype:
+        raise InvalidArgumentError(
+            f"kv_cache_dtype is {settings.kv_cache_dtype}, but this {spec.family} model runs by "
+            "sequence, on its own cache. Leave --kv-cache-dtype out"
+        )
     size = resources.pool_bytes(settings, device, plan.sharers * plan.devices.count(device))
     if spec.state and device.type == "cuda" and settings.memory is None:
         size //= 2  # the sequences' states take as much again, beside the pool
-    pool = _make_pool(spec.page_shape(shard, kernels.dtype), size, device)
+    pool = _make_pool(spec.page_shape(shard, kernels.kv_dtype), size, device)
     resources.return_freed_memory()
-    return Rank(spec, shard, group, kernels, model, loader.num_bytes, pool, base or checkpoint)
+    return Rank(spec, shard, group, kernels, model, loader.num_bytes, pool, loader.base)
 
 
 def _check_kernels(kernels: Kernels, heads: PagedKV, weight_format: AnyFormat) -> None:

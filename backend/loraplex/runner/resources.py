@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from loraplex.kernels.interface import Kernels
+from loraplex.kernels.layout import FP8
 from loraplex.runtime.cgroups import read_cgroup
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.runtime.gpus import present_gpu
@@ -73,6 +74,15 @@ def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads:
     from loraplex.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(threads)
+
+
+def choose_kv_dtype(name: str, kernels: Kernels) -> torch.dtype:
+    if name == "bfloat16" and kernels.dtype == torch.float16:
+        raise InvalidArgumentError(
+            "kv_cache_dtype is bfloat16, which would save nothing beside a dtype of float16. "
+            "Leave it out, or choose fp8"
+        )
+    return {"auto": kernels.dtype, "bfloat16": torch.bfloat16, "fp8": FP8}[name]
 
 
 def pool_bytes(settings: Settings, device: torch.device, sharers: int) -> int:

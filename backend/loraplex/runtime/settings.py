@@ -33,7 +33,12 @@ def _setting(default: Any, rule: Rule, metavar: str, meaning: str) -> Any:
 class Settings:
     """What an engine serves, and with how much. Values may be text, such as memory="2GiB"."""
 
-    model: str = _setting(MISSING, PATH, "MODEL", "the base model: a hub id or a folder")
+    model: str = _setting(
+        MISSING,
+        PATH,
+        "MODEL",
+        "the base model: a hub id or a folder (default: the one that the adapters name)",
+    )
     adapters: str | None = _setting(
         None, PATH, "DIR", "serve each adapter under this folder by its relative path"
     )
@@ -64,9 +69,10 @@ class Settings:
     )
     quantize: str | None = _setting(
         None,
-        one_of("int8"),
-        "int8",
-        "round the base model's matrices to 8 bits, which changes its answers (default: none)",
+        one_of("int8", "nf4", "nf4-double"),
+        "int8|nf4|nf4-double",
+        "round the base model's matrices to 8 bits, or to 4 as bitsandbytes does for QLoRA, "
+        "without or with double quantisation. It changes the answers (default: none)",
     )
     tensor_parallel: int = _setting(
         1,
@@ -196,6 +202,13 @@ class Settings:
     )
     trust_remote_code: bool = _setting(
         False, FLAG, "", "run the Python code in the model's own folder or repository"
+    )
+    kv_cache_dtype: str = _setting(
+        "auto",
+        one_of("auto", "bfloat16", "fp8"),
+        "auto|bfloat16|fp8",
+        "keep keys and values in fewer bits, which changes the answers (default: as the "
+        "arithmetic)",
     )
 
     def __post_init__(self) -> None:

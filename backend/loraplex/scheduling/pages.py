@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from loraplex.scheduling.kv_layout import NO_PAGE
+
 
 class AdapterNeed(NamedTuple):
     """All that scheduling knows of an adapter."""
@@ -125,8 +127,8 @@ class PageTable:
             self._shared[page] = _Shared(key)
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of as many of the first keys as are on offer."""
-        return [self._by_key[key] for key in itertools.takewhile(self._by_key.__contains__, keys)]
+        """Each key's page, or NO_PAGE if none is on offer."""
+        return [self._by_key.get(key, NO_PAGE) for key in keys]
 
     def share(self, pages: Iterable[int]) -> None:
         """Keeps pages that were found until they are given back."""

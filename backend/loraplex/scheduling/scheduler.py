@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from loraplex.scheduling.admission import Admission, Pace
 from loraplex.scheduling.fairness import FairQueue, Tenant, may_displace
+from loraplex.scheduling.kv_layout import KvLayout, held
 from loraplex.scheduling.pages import AdapterNeed, PageTable
 from loraplex.scheduling.prefixes import PrefixKeys
 from loraplex.scheduling.shares import Shares
@@ -27,9 +28,11 @@ class Sequence:
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after the next step's
     num_scored: int = 0  # the first tokens, whose logits are wanted too
     state_pages: int = 0  # that it holds besides its tokens', for a recurrent state
+    pictures: tuple[range, ...] = ()  # stretches of tokens that one step must compute to the end
     num_computed: int = 0  # tokens whose KV is in `pages`, once the last batch has run
     num_cached: int | None = None  # tokens that it found computed, when it was first admitted
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # see KvLayout
+    reserved: list[int] = field(default_factory=list)  # its `state_pages`
     adapter_pages: tuple[tuple[int, ...], ...] = ()
     state: dict[str, Any] = field(default_factory=dict)  # the model's. It goes with the pages
     last_step: int = 0  # in which it was scheduled
@@ -67,7 +70,7 @@ class Scheduler:
     def __init__(
         self,
         pages: PageTable,
-        page_tokens: int,
+        layout: KvLayout,
         max_batch_tokens: int,
         admission: Admission,
         shares: Shares,
@@ -75,7 +78,7 @@ class Scheduler:
         uploads_ahead: bool = False,
     ) -> None:
         self.pages = pages
-        self.page_tokens = page_tokens
+        self.layout = layout
         self.max_batch_tokens = max_batch_tokens
         self.admission = admission
         self.pace = pace
@@ -131,9 +134,11 @@ class Scheduler:
             for _, start, end, _, adapter_pages, draft in batch.items
         )
 
-    def distrust(self, item: ScheduledTokens, *, wholly: bool = False) -> tuple[int, ...]:
+    def distrust(self, item: ScheduledTokens, *, wholly: bool = False) -> list[int]:
         """Takes the pages that it wrote, or all its sequence's, out of the prefix cache."""
-        pages = item.pages[0 if wholly else item.start // self.page_tokens :]
+        pages = held(item.pages[0 if wholly else self.layout.index(item.start) :])
+        if wholly:  # some may have left its window
+            pages += held(self.pages.find(self._keys(item.sequence, 0, item.end)))
         self.pages.withdraw(pages)
         return pages
 
@@ -163,14 +168,14 @@ class Scheduler:
             work = self.pace.allowance(sequence.num_computed for sequence in decodes)
         cold: set[str] = set()  # adapters that get their pages in this batch
         early = []
-        while budget and work > 0:
+        while budget > 0 and work > 0:
             sequence = self._next_prompt(prompts, requests if may_admit else None, cold)
             if sequence is None:
                 break
             requests.add(sequence.request)
             each = self.pace.work(sequence.num_computed) if self.pace else 1
             most = math.ceil(min(budget, sequence.num_pending, work / each))
-            count = self._take_prompt_share(sequence, most)
+            count = _past_pictures(sequence, self._take_prompt_share(sequence, most))
             budget, work = budget - count, work - count * each
             if self.uploads_ahead and decodes and any(n.digest in cold for n in sequence.adapters):
                 early.append(sequence)
@@ -199,7 +204,7 @@ class Scheduler:
 
     def _add_drafts(self, items: list[ScheduledTokens]) -> None:
         """Drafts get only the tokens and pages that no other sequence wants."""
-        spare = self.max_batch_tokens - sum(item.end - item.start for item in items)
+        spare = max(0, self.max_batch_tokens - sum(item.end - item.start for item in items))
         for index, item in enumerate(items):
             sequence = item.sequence
             if sequence.draft and not sequence.num_pending:
@@ -211,23 +216,28 @@ class Scheduler:
     def _advance(self, sequence: Sequence, count: int) -> ScheduledTokens:
         """A page is offered as soon as it is scheduled, even to later items of the same batch:
         each layer stores all of a step's KV before it reads any."""
-        start, size = sequence.num_computed, self.page_tokens
+        start = sequence.num_computed
         sequence.num_computed = end = start + count
         draws = count if start < sequence.num_scored else not sequence.num_pending
         self.waiting.charge(sequence, count + draws * self.shares.surcharge(sequence.tenant))
-        if sequence.keys and start // size < end // size:
-            keys = sequence.keys.between(sequence.token_ids, start // size, end // size)
-            for index, key in enumerate(keys, start // size):
-                self.pages.publish(sequence.pages[index], key)
+        for entry, key in enumerate(self._keys(sequence, start, end), self.layout.index(start)):
+            self.pages.publish(sequence.pages[entry], key)
         return ScheduledTokens(sequence, start, end, tuple(sequence.pages), sequence.adapter_pages)
+
+    def _keys(self, sequence: Sequence, start: int, end: int) -> list[bytes]:
+        """Of the pages that the tokens [start, end) complete."""
+        first, last = start // self.layout.page_tokens, end // self.layout.page_tokens
+        if not sequence.keys or first == last:
+            return []
+        return self.layout.keys(sequence.keys.between(sequence.token_ids, first, last))
 
     def _with_draft(self, item: ScheduledTokens, most: int) -> ScheduledTokens:
         sequence = item.sequence
         draft = sequence.draft[:most]
-        short = self._pages_short(sequence, len(draft))
-        if short and not self.waiting and self.pages.has_room(short):
-            sequence.pages += self.pages.take(short)
-        room = len(sequence.pages) * self.page_tokens - item.end
+        entries = self._lacking(sequence, sequence.pages, item.start, len(draft))
+        if entries and not self.waiting and self.pages.has_room(len(entries)):
+            self._fill(sequence, entries)
+        room = self.layout.num_tokens(sequence.pages) - item.end
         return item._replace(pages=tuple(sequence.pages), draft=tuple(draft[:room]))
 
     def _release_held(self) -> None:
@@ -239,19 +249,25 @@ class Scheduler:
                 self.waiting.push(sequence)
             self.held.clear()
 
-    def _pages_short(self, sequence: Sequence, extra: int = 0) -> int:
-        needed = -(-(len(sequence.token_ids) + extra) // self.page_tokens)
-        return max(0, needed + sequence.state_pages - len(sequence.pages))
+    def _lacking(
+        self, sequence: Sequence, pages: list[int], start: int, more: int = 0
+    ) -> list[int]:
+        reach = reach_of(self.max_batch_tokens, sequence.pictures)
+        return self.layout.lacking(pages, start, len(sequence.token_ids) + more, reach)
+
+    def _fill(self, sequence: Sequence, entries: list[int]) -> None:
+        self.layout.fill(sequence.pages, entries, self.pages.take(len(entries)))
 
     def _grow_running(self) -> bool:
         """Gives each running sequence room for its tokens. Returns whether any was preempted."""
         before = self.num_preemptions
+        for sequence in self.running if any(self.layout.windows) else ():
+            self.pages.give_back(self.layout.release(sequence.pages, sequence.num_computed))
         for sequence in list(self.running):
-            if not (short := self._pages_short(sequence)):
-                continue
-            while sequence in self.running:
-                if self.pages.has_room(short, last_resort=len(self.running) == 1):
-                    sequence.pages += self.pages.take(short)
+            entries = self._lacking(sequence, sequence.pages, sequence.num_computed)
+            while entries and sequence in self.running:
+                if self.pages.has_room(len(entries), last_resort=len(self.running) == 1):
+                    self._fill(sequence, entries)
                     break
                 self.preempt(self._victim(self._places()))
         return self.num_preemptions > before
@@ -316,20 +332,21 @@ class Scheduler:
         """The cached pages that it would start from, if it can be admitted."""
         if len(self.running) >= self._most_running or not self._has_place(sequence, running):
             return None
-        found = []
-        if sequence.keys:  # the last token is always computed, for its logits
-            full = (len(sequence.token_ids) - 1) // self.page_tokens
-            found = self.pages.find(sequence.keys.between(sequence.token_ids, 0, full))
-        short = self._pages_short(sequence) - len(found)
+        # The last token is always computed, for its logits.
+        keys = self._keys(sequence, 0, len(sequence.token_ids) - 1)
+        found = self.layout.usable(self.pages.find(keys))
+        entries = self._lacking(sequence, found, self.layout.num_tokens(found))
+        short = len(entries) + sequence.state_pages
         fits = self.pages.has_room(short, sequence.adapters, found, last_resort=not self.running)
         return found if fits else None
 
     def _admit(self, sequence: Sequence, found: list[int]) -> None:
         """Takes pages for the whole prompt, so that no prefill is begun and then thrown away."""
-        self.pages.share(found)
+        self.pages.share(held(found))
         sequence.adapter_pages = self.pages.hold(sequence.adapters)
-        sequence.pages = found + self.pages.take(self._pages_short(sequence) - len(found))
-        sequence.num_computed = len(found) * self.page_tokens
+        sequence.pages, sequence.num_computed = found, self.layout.num_tokens(found)
+        self._fill(sequence, self._lacking(sequence, found, sequence.num_computed))
+        sequence.reserved = self.pages.take(sequence.state_pages)
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
         self.waiting.admit(sequence)
@@ -337,10 +354,21 @@ class Scheduler:
 
     def _stop(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self.pages.give_back(sequence.pages)
+        self.pages.give_back(held(sequence.pages) + sequence.reserved)
         self.pages.release(sequence.adapters)
         sequence.pages, sequence.adapter_pages, sequence.num_computed = [], (), 0
-        sequence.state = {}
+        sequence.reserved, sequence.state = [], {}
+
+
+def reach_of(max_batch_tokens: int, pictures: Iterable[range]) -> int:
+    """The most tokens that one step computes of a sequence with those pictures."""
+    return max_batch_tokens + max(map(len, pictures), default=0)
+
+
+def _past_pictures(sequence: Sequence, count: int) -> int:
+    """That many of its next tokens, and the rest of any picture that they end in."""
+    end = sequence.num_computed + count
+    return count + sum(own.stop - end for own in sequence.pictures if own.start < end < own.stop)
 
 
 def _requests_of(sequences: Iterable[Sequence]) -> set[Hashable]:

@@ -16,14 +16,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from loraplex.models.native import VISION_FAMILIES
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.parsing import read_object
 from loraplex.runtime.paths import ascii_alias, to_path
 from loraplex.sampling.generation_config import model_defaults, read_generation_config
 from loraplex.sampling.params import Refusal
 from loraplex.text import sandbox
-from loraplex.text.processor import Processor
+from loraplex.text.processor import Processor, has_processor
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -59,7 +58,7 @@ class Tokenizer:
             with ascii_alias(folder) as alias:
                 loader = _loader(folder, raw["model_type"])
                 self._tokenizer = loader.from_pretrained(alias, trust_remote_code=trust_remote_code)
-                if raw["model_type"] in VISION_FAMILIES:
+                if has_processor(alias, raw):
                     self.processor = Processor(alias, self._tokenizer, raw)
         except Exception as error:  # each tokenizer format fails in its own way
             raise InvalidArgumentError(

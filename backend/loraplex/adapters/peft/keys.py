@@ -63,6 +63,8 @@ class SavedTensors:
                 part = f"{'own' if is_own else 'base'} {part}"
             elif part.startswith("mlx") and tensor.ndim == 2:
                 part, tensor = part[-1], tensor.T
+            elif part in ("A", "B") and module.kind == "torch" and tensor.ndim > 2:
+                tensor = tensor.flatten(1)  # of a convolution
             first_key, first = self._parts.setdefault((module.name, part), (key, tensor))
             if first is not tensor and not torch.equal(first, tensor):
                 raise InvalidArgumentError(

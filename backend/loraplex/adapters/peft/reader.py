@@ -1,13 +1,13 @@
 """Turns an adapter's folder into what the engine runs, using every tensor or refusing it all."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 
+from loraplex.adapters.peft.base_names import base_warning
 from loraplex.adapters.peft.config import AdapterConfig, parse_config
 from loraplex.adapters.peft.files import (
     CONFIG_FILE,
@@ -29,7 +29,7 @@ from loraplex.adapters.peft.text import TextReader
 from loraplex.adapters.peft.tower import read_tower_edit
 from loraplex.adapters.peft.vocabulary import VocabularyChanges
 from loraplex.kernels.interface import Kernels
-from loraplex.layers.adaptation import Adaptation
+from loraplex.layers.adaptation import Adaptation, Feature
 from loraplex.layers.sharding import Shard
 from loraplex.loading.download import refuse_text_placeholders
 from loraplex.loading.weight_files import other_weights
@@ -83,6 +83,7 @@ class AdapterReader:
     text: TextReader
     adopt: Callable[[Sequence[Adaptation]], Adaptation] = itemgetter(0)  # see ModelRunner.adopt
     max_bytes: float = math.inf  # of the weights file
+    quantize: str | None = None  # the setting
 
     @cached_property
     def _module_names(self) -> set[str]:
@@ -92,14 +93,7 @@ class AdapterReader:
         return names | ({"w1", "w2", "w3"} if self.model.experts else set())
 
     def check_size(self, name: str, size: int) -> None:
-        """Of a file that is to be read."""
-        limit, remedy = _MAX_CONFIG_BYTES if name == CONFIG_FILE else _MAX_TEXT_BYTES, ""
-        if name in WEIGHTS_FILES:
-            limit, remedy = self.max_bytes, " (max_adapter_bytes)"
-        if size > limit:
-            raise UnsupportedError(
-                f"its {name} has {format_size(size)}, and the limit is {format_size(limit)}{remedy}"
-            )
+        check_size(self.max_bytes, name, size)
 
     def check_sizes(self, stamp: Stamp) -> None:
         read = (CONFIG_FILE, stamp.weights_file, *TEXT_FILES)
@@ -150,10 +144,8 @@ class AdapterReader:
                 f"{self.model.family} model ({known}, {embedding}, {self.model.head_name}). "
                 f"Serve it on its own base model, {shown(config.base_model)}"
             )
-        warnings = config.warnings
-        if config.base_model and not _same_model(config.base_model, self.model_name):
-            warnings += (f"it was trained on {shown(config.base_model)}, not {self.model_name!r}",)
-        return config, warnings
+        warning = base_warning(config.base_model, self.model_name, self.quantize)
+        return config, (*config.warnings, *filter(None, [warning]))
 
     def read(self, folder: Path, stamp: Stamp) -> Adapter:
         """Raises OSError for a file that cannot be read, and InvalidArgumentError for a bad one."""
@@ -187,6 +179,8 @@ class AdapterReader:
         others = self.model.torch_modules
         edits = {m.name: read_parameter_edits(m, saved, config, layers) for m in others}
         parameters = {name: own for name, own in edits.items() if own}
+        if parameters:
+            layers.features |= Feature.TORCH_MODULES
         vocabulary = VocabularyChanges(saved, config, self.model, self.base, layers)
         tower = read_tower_edit(saved, config, self.model.vision, self.base, layers)
         saved.require_all_taken()
@@ -217,15 +211,16 @@ class AdapterReader:
         )
 
 
+def check_size(max_weights_bytes: float, name: str, size: int) -> None:
+    """Of a file that is to be read."""
+    limit, remedy = _MAX_CONFIG_BYTES if name == CONFIG_FILE else _MAX_TEXT_BYTES, ""
+    if name in WEIGHTS_FILES:
+        limit, remedy = max_weights_bytes, " (max_adapter_bytes)"
+    if size > limit:
+        raise UnsupportedError(
+            f"its {name} has {format_size(size)}, and the limit is {format_size(limit)}{remedy}"
+        )
+
+
 def refusal(name: str, reason: object) -> InvalidArgumentError:
     return InvalidArgumentError(f"adapter {shown(name)} is refused: {reason}")
-
-
-def _same_model(a: str, b: str) -> bool:
-    """By the last part of the name, since a hub id, its cache and a local copy share only that."""
-
-    def last(name: str) -> str:
-        name = re.sub(r"/snapshots/\w+/?$", "", name.replace("\\", "/")).replace("--", "/")
-        return name.rstrip("/").rpartition("/")[2].lower()
-
-    return last(a) == last(b)

@@ -24,8 +24,9 @@ def cut_adaptation(
     modules, columns = model.targets, shard.span(model.hidden_size)
     deltas = {t: shard.cut_lora(modules[t], lora) for t, lora in layers.deltas.items()}
     affines = {t: shard.cut_affine(modules[t], both) for t, both in layers.affines.items()}
+    page = model.page_shape(shard, kernels.kv_dtype)
     try:
-        tiled = tile_adapter(deltas, len(modules), model.page_shape(shard, kernels.dtype), affines)
+        tiled = tile_adapter(deltas, len(modules), page, affines)
     except NotFiniteError as error:
         raise not_finite(modules[error.target]) from None
 
@@ -50,7 +51,7 @@ def cut_adaptation(
             )
             for a, b, scale, gain in edit.deltas
         )
-        bias = None if edit.bias is None else own(edit.bias, kernels.dtype)
+        bias = None if edit.bias is None else own(edit.bias * (shard.rank == 0), kernels.dtype)
         return TableEdit(packed.get(id(edit.weight)), edit.token_ids, rows, deltas, edit.gain, bias)
 
     edits = cut(vocabulary.embedding, model.embedding), cut(vocabulary.head, model.head)

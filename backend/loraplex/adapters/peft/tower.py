@@ -1,5 +1,6 @@
 """An adapter's changes to a vision tower and its connector."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -47,14 +48,15 @@ def read_tower_edit(
                 parameters[name] = own(value)
                 layers.replaced.append("replaces weights of the vision tower or the connector")
 
-        if not module.is_linear:
+        shape = module.shapes.get("weight", ())
+        if not module.is_linear and len(shape) < 3:
             if saved.peek(module, "A") is not None:
                 raise InvalidArgumentError(
                     f"it has a LoRA on {module.name}, and in a vision tower only linear modules "
-                    "are implemented. Train it without that target"
+                    "and convolutions are implemented. Train it without that target"
                 )
-        elif lora := layers.take_delta(
-            module, module.shapes["weight"][1], module.shapes["weight"][0]
+        elif (module.is_linear or saved.peek(module, "A") is not None) and (
+            lora := layers.take_delta(module, math.prod(shape[1:]), shape[0])
         ):
             if config.invocation:
                 raise InvalidArgumentError(
@@ -62,9 +64,18 @@ def read_tower_edit(
                     "activate it. Train it without the vision tower and the connector"
                 )
             bias = None if lora.bias is None else own(lora.bias)
-            deltas[module.name] = replace(lora, a=own(lora.a), b=own(lora.b), bias=bias)
             name = module.parameter("weight")
-            read = partial(_weight, name, module.shapes["weight"], parameters, base)
+            read = partial(_weight, name, shape, parameters, base)
+            if not module.is_linear:  # merged, and a DoRA's magnitude is left over and refused
+                if bias is not None:
+                    raise InvalidArgumentError(
+                        f"it sets lora_bias on the convolution {module.name}: not implemented"
+                    )
+                delta = lora.scale * lora.b.float() @ lora.a.float()
+                parameters[name] = own(read().float() + delta.view(shape))
+                layers.replaced.append("adapts a convolution")
+                continue
+            deltas[module.name] = replace(lora, a=own(lora.a), b=own(lora.b), bias=bias)
             if (gain := layers.take_gain(module, lora, read)) is not None:
                 gains[module.name] = own(gain)
     return TowerEdit(deltas, gains, parameters) if deltas or parameters else None

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from loraplex.kernels.cpu import narrow
 from loraplex.kernels.cpu.compiler import inlined, routine
 from loraplex.kernels.cpu.microkernels import product_microkernel
-from loraplex.kernels.cpu.operands import Floats, Step
+from loraplex.kernels.cpu.operands import Address, Floats, Step
 from loraplex.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -26,13 +27,21 @@ from loraplex.kernels.cpu.simd import (
     store,
 )
 from loraplex.kernels.cpu.team import SIZE, parallel
-from loraplex.kernels.layout import DTYPES, MAX_GROUP_SIZE, MAX_HEAD_DIM, PAGE_TOKENS
+from loraplex.kernels.layout import (
+    DTYPES,
+    MAX_GROUP_SIZE,
+    MAX_HEAD_DIM,
+    PAGE_TOKENS,
+    QUERY_BLOCK_SIZE,
+)
 
 # A task's query rows: the query block's tokens times the heads that share its KV head.
 MAX_ROWS = MAX_GROUP_SIZE
 
 _BLOCK_TOKENS = 8 * PAGE_TOKENS
 _QUERY_SIZE, _SCORE_SIZE = MAX_ROWS * MAX_HEAD_DIM, MAX_ROWS * _BLOCK_TOKENS
+# The microkernel for values reads a few vectors past their end.
+_WIDENED_SIZE = (PAGE_TOKENS + 1) * MAX_HEAD_DIM
 _FP32 = DTYPES.index(torch.float32)
 
 _SCORE_ROWS = {16: 12, 8: 6, 4: 3}[LANES]
@@ -47,8 +56,10 @@ class Attend(NamedTuple):
 
     out: Floats
     queries: Floats
-    kv: Floats
-    page_stride: int
+    kv: Address
+    itemsize: int
+    page_bytes: int
+    group: int
     num_heads: int
     num_kv_heads: int
     dim: int
@@ -56,6 +67,8 @@ class Attend(NamedTuple):
     window: int
     cap: float
     slopes: Floats
+    sinks: Floats
+    sees_pictures: int
 
 
 @routine
@@ -63,18 +76,19 @@ def _score_page(
     scores: Pointer,
     q: Pointer,
     keys: Pointer,
-    ahead: Pointer,
-    values: Pointer,
+    ahead: int,
+    values: int,
+    itemsize: int,
     num_rows: int,
     dim: int,
 ) -> None:
     for row in range(0, num_rows, _SCORE_ROWS):
-        turn_bytes = 0 if row else PAGE_TOKENS * 4
+        turn_bytes = 0 if row else PAGE_TOKENS * itemsize
         _score_microkernel(
             (scores + row * _BLOCK_TOKENS, _BLOCK_TOKENS),
             (q + row * dim, dim),
             (address(keys), PAGE_TOKENS, _FP32),
-            (address(ahead), turn_bytes, address(values), turn_bytes),
+            (ahead, turn_bytes, values, turn_bytes),
             num_rows - row,
             dim,
             PAGE_TOKENS,
@@ -87,7 +101,8 @@ def _add_page(
     sums: Pointer,
     weights: Pointer,
     values: Pointer,
-    ahead: Pointer,
+    ahead: int,
+    itemsize: int,
     num_rows: int,
     dim: int,
     num_tokens: int,
@@ -98,7 +113,7 @@ def _add_page(
                 (sums + (row * dim + column), dim),
                 (weights + row * _BLOCK_TOKENS, _BLOCK_TOKENS),
                 (address(values + column), dim, _FP32),
-                (address(ahead + column), 0 if row else dim * 4),
+                (ahead + column * itemsize, 0 if row else dim * itemsize),
                 num_rows - row,
                 num_tokens,
                 dim - column,
@@ -152,39 +167,41 @@ def _copy_scaled(out: Pointer, source: Pointer, factor: float, length: int) -> N
 @inlined
 def _attend_head(task: int, step: Step, op: Attend) -> None:
     num_kv_heads, dim, window, cap = op.num_kv_heads, op.dim, op.window, op.cap
-    query_block, head = step.query_blocks + task // num_kv_heads * 4, task % num_kv_heads
-    first_row, num_tokens, position, page_ids = (
-        query_block[0],
-        query_block[1],
-        query_block[2],
-        step.pages + query_block[3],
-    )
+    number, head = divmod(task, num_kv_heads)
+    query_block = step.query_blocks + (op.group * step.num_query_blocks + number) * QUERY_BLOCK_SIZE
+    first_row, num_tokens, position = query_block[0], query_block[1], query_block[2]
+    page_ids, picture_end = step.pages + query_block[3], query_block[4] * op.sees_pictures
     group = op.num_heads // num_kv_heads
-    num_rows, end = num_tokens * group, position + num_tokens
-    page_stride, last_page = op.page_stride, (end - 1) // PAGE_TOKENS
-    keys = op.kv + head * PAGE_TOKENS * dim
-    values = keys + num_kv_heads * PAGE_TOKENS * dim
+    num_rows, end = num_tokens * group, max(position + num_tokens, picture_end)
+    oldest_page, last_page = max(0, position + 1 - window) // PAGE_TOKENS, (end - 1) // PAGE_TOKENS
+    page_bytes, itemsize, head_size = op.page_bytes, op.itemsize, PAGE_TOKENS * dim
+    keys = op.kv + head * head_size * itemsize
+    values = keys + num_kv_heads * head_size * itemsize
 
     q, sums, scores = scratch(_QUERY_SIZE), scratch(_QUERY_SIZE), scratch(_SCORE_SIZE)
-    peaks, totals = scratch(MAX_ROWS), scratch(MAX_ROWS)
+    peaks, totals, widened = scratch(MAX_ROWS), scratch(MAX_ROWS), scratch(_WIDENED_SIZE)
     for token in range(num_tokens):
         source = op.queries + ((first_row + token) * num_kv_heads + head) * group * dim
         _copy_scaled(q + token * group * dim, source, np.float32(op.scale), group * dim)
     for row in range(num_rows):
         peaks[row], totals[row] = -1e30, 0
+        if address(op.sinks):
+            peaks[row], totals[row] = op.sinks[head * group + row % group], 1
     for i in range(num_rows * dim):
         sums[i] = 0
 
     # Blocks start at fixed positions, so that how a prompt was segmented changes no rounding.
-    first_block = max(0, position + 1 - window) // _BLOCK_TOKENS * _BLOCK_TOKENS
+    first_block = oldest_page * PAGE_TOKENS // _BLOCK_TOKENS * _BLOCK_TOKENS
     for block in range(first_block, end, _BLOCK_TOKENS):
         first_page = block // PAGE_TOKENS
         num_pages = min(_BLOCK_TOKENS // PAGE_TOKENS, last_page + 1 - first_page)
-        for i in range(num_pages):
-            at = page_ids[first_page + i] * page_stride
-            ahead = page_ids[min(first_page + i + 1, last_page)] * page_stride
+        num_gone = max(0, oldest_page - first_page)  # they may be another sequence's by now
+        for i in range(num_gone, num_pages):
+            at = page_ids[first_page + i] * page_bytes
+            ahead = keys + page_ids[min(first_page + i + 1, last_page)] * page_bytes
+            own = narrow.read(keys + at, itemsize, head_size, widened)
             _score_page(
-                scores + i * PAGE_TOKENS, q, keys + at, keys + ahead, values + at, num_rows, dim
+                scores + i * PAGE_TOKENS, q, own, ahead, values + at, itemsize, num_rows, dim
             )
         for row in range(num_rows):
             if cap:
@@ -197,22 +214,23 @@ def _attend_head(task: int, step: Step, op: Attend) -> None:
                 scores + row * _BLOCK_TOKENS,
                 num_pages * PAGE_TOKENS,
                 high - window,
-                high,
+                max(high, picture_end - block),
                 peaks[row],
             )
             decay = np.exp(peaks[row] - peak)
             peaks[row], totals[row] = peak, totals[row] * decay + total
             _copy_scaled(sums + row * dim, sums + row * dim, decay, dim)
-        for i in range(num_pages):
-            at = page_ids[first_page + i] * page_stride
+        for i in range(num_gone, num_pages):
+            at = page_ids[first_page + i] * page_bytes
             # The keys that come next: this head's in the next block, or else the next head's.
-            ahead = page_ids[i] * page_stride + PAGE_TOKENS * dim
+            ahead = page_ids[min(oldest_page + i, last_page)] * page_bytes + head_size * itemsize
             if block + _BLOCK_TOKENS < end:
-                ahead = page_ids[min(first_page + num_pages + i, last_page)] * page_stride
+                ahead = page_ids[min(first_page + num_pages + i, last_page)] * page_bytes
             # Slots past the end hold leftovers, and zero times NaN is NaN.
             filled = min(PAGE_TOKENS, end - block - i * PAGE_TOKENS)
+            own = narrow.read(values + at, itemsize, head_size, widened)
             weights = scores + i * PAGE_TOKENS
-            _add_page(sums, weights, values + at, keys + ahead, num_rows, dim, filled)
+            _add_page(sums, weights, own, keys + ahead, itemsize, num_rows, dim, filled)
 
     for row in range(num_rows):
         token, member = divmod(row, group)

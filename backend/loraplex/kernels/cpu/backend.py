@@ -1,14 +1,15 @@
 """The CPU back end: weights keep their stored precision, and all arithmetic is fp32."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from loraplex.kernels.cpu import attention, lora, matmul, program, rowwise
+from loraplex.kernels.cpu import attention, decoding, elementwise, lora, matmul, program, rowwise
 from loraplex.kernels.cpu.governor import ThreadGovernor
 from loraplex.kernels.cpu.microkernels import WEIGHT_DTYPES
 from loraplex.kernels.cpu.operands import Step, to_words
@@ -18,6 +19,8 @@ from loraplex.kernels.layout import (
     Activation,
     Attention,
     AttentionBatch,
+    Coding,
+    Experts,
     Linear,
     LoraBatch,
     Norm,
@@ -26,6 +29,8 @@ from loraplex.kernels.layout import (
 from loraplex.kernels.memory import Arena
 
 _NO_WINDOW = 1 << 40
+# Places in an expert's program: SetRows' count, and the Product's and the Codes' rows.
+_COUNT, _OUT, _INPUTS = 2, 5, [6, 5 + program.PRODUCT_SIZE]
 
 
 class CpuKernels(Kernels):
@@ -64,6 +69,23 @@ class CpuKernels(Kernels):
     def pack_base(self, weight: torch.Tensor) -> torch.Tensor:
         return self._arena.copy(_panels(weight))
 
+    def pack_coded(self, codes: torch.Tensor, coding: Coding) -> tuple[torch.Tensor, Coding]:
+        scales, offsets = (
+            None if x is None else self._arena.copy(decoding.pack_scales(x))
+            for x in (coding.scales, coding.offsets)
+        )
+        assert scales is not None
+        words = self._arena.copy(decoding.pack_words(codes, coding))
+        return words, replace(coding, scales=scales, offsets=offsets)
+
+    def stack(self, linears: Sequence[Linear]) -> Experts:
+        """The table is a program for each expert, which lacks only its rows."""
+        if any(own.parts or (own.coding and own.coding.order is not None) for own in linears):
+            return super().stack(linears)
+        products = (program.encode(*_product(None, None, None, None, own)) for own in linears)
+        table = [program.encode(program.SetRows(0)) + words for words in products]
+        return Experts(tuple(linears), torch.tensor(table))
+
     def embed(self, packed: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
         return matmul.unpack_rows(packed, token_ids).float()
 
@@ -73,14 +95,30 @@ class CpuKernels(Kernels):
     def project(
         self, x: torch.Tensor, linear: Linear, batch: LoraBatch | None, pool: Pool | None
     ) -> torch.Tensor:
-        width, dtype = sum(linear.widths), WEIGHT_DTYPES.index(linear.weight.dtype)
+        if linear.parts:
+            results = [self.project(x, part, batch, pool) for part in linear.parts]
+            widths = tuple(sum(part.widths) for part in linear.parts)
+            return self.map_rows(elementwise.joining(widths), *results)[0]
+        ordered, width = x, sum(linear.widths)
+        if linear.coding and linear.coding.order is not None:
+            (ordered,) = self.map_rows(elementwise.gathering(linear.coding.order), x)
         out = self._new(len(x), width)
         deltas = self._new(min(len(x), matmul.BLOCK_ROWS), width) if batch else None
-        operation = matmul.Product(
-            *(out, x, x.shape[1], width, linear.weight, dtype, linear.scales, linear.bias),
-            *(deltas, linear.first_target, *_three(linear.widths)),
-        )
-        self._launch(operation, describe_step(len(x), None, batch, pool))
+        product, codes = _product(out, x, ordered, deltas, linear)
+        self._launch(product, describe_step(len(x), None, batch, pool), codes)
+        return out
+
+    def matmul_experts(
+        self, x: torch.Tensor, experts: Experts, starts: torch.Tensor
+    ) -> torch.Tensor:
+        if experts.table is None:
+            return super().matmul_experts(x, experts, starts)
+        out, counts = self._new(len(x), sum(experts.linears[0].widths)), np.diff(starts.numpy())
+        words, firsts = experts.table.numpy()[counts > 0], starts.numpy()[:-1][counts > 0]
+        words[:, _COUNT] = counts[counts > 0]
+        words[:, _OUT] = out.data_ptr() + firsts * 4 * out.shape[1]
+        words[:, _INPUTS] = (x.data_ptr() + firsts * 4 * x.shape[1])[:, None]
+        self.run(words.ravel(), Step(len(x)))
         return out
 
     def query_block_tokens(self, group_size: int, longest_run: int) -> int:
@@ -135,7 +173,7 @@ class CpuKernels(Kernels):
         heads = (qkv.shape[1] // dim - 2 * num_kv_heads, num_kv_heads, dim)
         queries = self._new(len(qkv), heads[0], dim)
         operation = rowwise.RotateAndStore(
-            queries, qkv, rope, qk_norm, eps, kv, kv.stride(0), *heads
+            queries, qkv, rope, qk_norm, eps, *_cache(kv, batch), *heads
         )
         self._launch(operation, describe_step(len(qkv), batch, None, None))
         return queries
@@ -150,11 +188,24 @@ class CpuKernels(Kernels):
         num_tokens, num_heads, dim = queries.shape
         out = self._new(num_tokens, num_heads * dim)
         operation = attention.Attend(
-            *(out, queries, kv, kv.stride(0), num_heads, kv.shape[2], dim),
+            *(out, queries, *_cache(kv, batch), num_heads, kv.shape[2], dim),
             *(form.scale, form.window or _NO_WINDOW, form.cap or 0, form.slopes),
+            *(form.sinks, form.sees_pictures),
         )
         self._launch(operation, describe_step(num_tokens, batch, None, None))
         return out
+
+    def map_rows(self, own: elementwise.RowProgram, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        """Returns the program's outputs. Every input is [rows, width]."""
+        outputs = [self._new(len(inputs[0]), width) for width in own.widths]
+        room = self._new(elementwise.MAX_TASKS, own.num_temporaries)
+        slots = [(own.constants.data_ptr(), 0, 0), (room.data_ptr(), 0, 4 * own.num_temporaries)]
+        slots += [(rows.data_ptr(), 4 * rows.stride(0), 0) for rows in (*inputs, *outputs)]
+        table = torch.tensor(slots)
+        self._keep(own, table)
+        operation = elementwise.Elementwise(own.instructions, len(own.instructions), table)
+        self._launch(operation, Step(len(inputs[0])))
+        return outputs
 
     def run(self, words: np.ndarray, step: Step) -> None:
         """Runs a program."""
@@ -168,8 +219,11 @@ class CpuKernels(Kernels):
     def _new(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape)
 
-    def _launch(self, operation: Any, step: Step) -> None:
-        self.run(np.array(program.encode(operation)), step)
+    def _keep(self, *operands: object) -> None:
+        """Holds what an operation points to, if the operation is to be run later."""
+
+    def _launch(self, operation: Any, step: Step, *more: Any) -> None:
+        self.run(np.array(program.encode(operation, *more)), step)
 
 
 def describe_step(
@@ -182,7 +236,7 @@ def describe_step(
             "query_blocks": tokens.query_blocks,
             "pages": tokens.pages,
         }
-        fields |= {"num_query_blocks": len(tokens.query_blocks)}
+        fields |= {"num_query_blocks": tokens.query_blocks.shape[1]}
     if adapted and pool:
         fields |= {
             "rows": adapted.rows,
@@ -192,6 +246,21 @@ def describe_step(
         fields |= {"num_segments": len(adapted.segments), "pool": pool.pages}
         fields |= {"tile_width": pool.tile_width}
     return Step(num_rows, **fields)
+
+
+def _product(
+    out: Any, x: Any, ordered: Any, deltas: Any, linear: Linear
+) -> tuple[matmul.Product, decoding.Codes]:
+    dtype = 0 if linear.coding else WEIGHT_DTYPES.index(linear.weight.dtype)
+    product = matmul.Product(
+        *(out, x, linear.in_features, sum(linear.widths), linear.weight, dtype, linear.scales),
+        *(linear.bias, deltas, linear.first_target, *_three(linear.widths)),
+    )
+    return product, decoding.describe(ordered, linear.weight, linear.coding)
+
+
+def _cache(kv: torch.Tensor, batch: AttentionBatch) -> tuple[torch.Tensor, int, int, int]:
+    return kv, kv.itemsize, kv.stride(0) * kv.itemsize, batch.group
 
 
 def _panels(weight: torch.Tensor) -> torch.Tensor:

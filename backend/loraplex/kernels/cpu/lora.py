@@ -31,6 +31,7 @@ from loraplex.kernels.layout import (
     RANK_BLOCK,
     ROW_ALIGN,
     SCALE,
+    SEGMENT_SIZE,
     TILES,
 )
 
@@ -153,6 +154,16 @@ def _find_part(op: Deltas | Rescale, part: int) -> tuple[int, int]:
 
 
 @inlined
+def _open_segment(
+    step: Step, op: Deltas | Rescale, number: int
+) -> tuple[Pointer, int, Pointer, int]:
+    """Its rows and their number, its adapter's table, and its first target."""
+    segment = step.segments + number * SEGMENT_SIZE
+    target = op.first_target + segment[3] * _count_parts(op)
+    return step.rows + segment[0], segment[1], table_at(segment[2]), target
+
+
+@inlined
 def count_jobs(threads: int, step: Step, op: Deltas) -> tuple[int, int]:
     """The number of jobs, and of slices in each."""
     # A segment's slices lie end to end in memory, so with enough work one job takes them all.
@@ -167,9 +178,9 @@ def list_tiles(wanted: Pointer, job: int, parts: int, step: Step, op: Deltas) ->
     prefetching.empty(wanted)
     if segment >= step.num_segments:
         return
-    table = table_at(step.segments[3 * segment + 2])
+    _, _, table, first_target = _open_segment(step, op, segment)
     for part in range(first_part, first_part + parts):
-        header = (op.first_target + part) * HEADER_SIZE
+        header = (first_target + part) * HEADER_SIZE
         entry = table[header + FIRST_BLOCK]
         for _ in range(table[header + NUM_BLOCKS]):
             column_bytes = table[entry + RANK] * _ITEMSIZES[table[entry + DTYPE]]
@@ -186,12 +197,12 @@ def list_tiles(wanted: Pointer, job: int, parts: int, step: Step, op: Deltas) ->
 def run_job(job: int, parts: int, step: Step, op: Deltas, overwrite: bool, wanted: Pointer) -> None:
     """With `overwrite`, the rows become their deltas. `wanted` is a list to prefetch, or null."""
     segment, first_part = divmod(job * parts, _count_parts(op))
-    index, num_rows = step.rows + step.segments[3 * segment], step.segments[3 * segment + 1]
-    table, depth, tile_width = table_at(step.segments[3 * segment + 2]), op.depth, step.tile_width
+    index, num_rows, table, first_target = _open_segment(step, op, segment)
+    depth, tile_width = op.depth, step.tile_width
     hidden, stride = scratch(_HIDDEN_SIZE), op.width_0 + op.width_1 + op.width_2
-    for part in range(first_part, first_part + parts):
+    for part in range(first_part, first_part + parts * (num_rows > 0)):
         offset, width = _find_part(op, part)
-        header = (op.first_target + part) * HEADER_SIZE
+        header = (first_target + part) * HEADER_SIZE
         block = table[header + FIRST_BLOCK]
         if overwrite and not table[header + NUM_BLOCKS]:
             for row in range(num_rows):
@@ -237,14 +248,15 @@ def add_deltas(team: Pointer, step: Step, op: Deltas, overwrite: bool) -> None:
 @parallel
 def _rescale_segment(task: int, step: Step, op: Rescale) -> None:
     segment, part = divmod(task, _count_parts(op))
-    table, (offset, width) = table_at(step.segments[3 * segment + 2]), _find_part(op, part)
-    entry = table[(op.first_target + part) * HEADER_SIZE + AFFINE]
+    index, num_rows, table, first_target = _open_segment(step, op, segment)
+    offset, width = _find_part(op, part)
+    entry = table[(first_target + part) * HEADER_SIZE + AFFINE]
     for column in range(0, width if entry else 0, step.tile_width):
         columns = min(step.tile_width, width - column)
         gains = floats_at(step.pool + table[entry + column // step.tile_width])
         shifts = gains + -(-columns // ROW_ALIGN) * ROW_ALIGN
-        for member in range(step.segments[3 * segment + 1]):
-            at = step.rows[step.segments[3 * segment] + member] * op.stride + offset + column
+        for member in range(num_rows):
+            at = index[member] * op.stride + offset + column
             for i in range(0, columns, LANES):
                 scaled = load(op.source + (at + i), columns - i) * load(gains + i, LANES)
                 store(op.out + (at + i), scaled + load(shifts + i, LANES), columns - i)

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from loraplex.kernels.cpu import lora, prefetching
 from loraplex.kernels.cpu.compiler import inlined, routine
+from loraplex.kernels.cpu.decoding import PANEL, Codes, decoding_microkernel
 from loraplex.kernels.cpu.microkernels import CACHE_LINE, WEIGHT_DTYPES, product_microkernel
 from loraplex.kernels.cpu.operands import Address, Floats, Step
 from loraplex.kernels.cpu.rowwise import add_to, clear
@@ -19,7 +20,6 @@ from loraplex.kernels.cpu.team import SIZE, parallel
 
 # On AVX-512, 8 x 3, 11 x 2 and 6 x 4 measured up to a tenth slower.
 _MICRO_ROWS = 8 if LANES == 16 else 6
-PANEL = 2 * LANES
 # The most rows of x that pass over a panel, so that both stay in the L2 cache.
 BLOCK_ROWS = 16 * _MICRO_ROWS
 # So few rows are bound by memory, which is a quarter quicker when read at several places at once.
@@ -28,10 +28,16 @@ _MAX_THREADS = 256
 _COUNTER_STRIDE = CACHE_LINE // 8
 _COUNTERS_SIZE = 2 * (_MAX_THREADS + 1) * _COUNTER_STRIDE
 _WANTED_SIZE = 2 * prefetching.SIZE
+# Quantised weights are decoded for this many inputs at a time, which stay in the L1 cache.
+_CHUNK = 192
+_DECODED_SIZE, _SUMS_SIZE = _CHUNK * PANEL, BLOCK_ROWS * PANEL
+_FP32 = WEIGHT_DTYPES.index(torch.float32)
 _ITEMSIZES = tuple(dtype.itemsize for dtype in WEIGHT_DTYPES)
 
 _microkernel = product_microkernel(_MICRO_ROWS, 2, WEIGHT_DTYPES, panels=1)
 _wide_microkernel = product_microkernel(_FEW_ROWS, 2 * _STREAMS, WEIGHT_DTYPES, panels=_STREAMS)
+_decoded_microkernel = product_microkernel(_MICRO_ROWS, 2, (torch.float32,), panels=1)
+_decoding_microkernel = decoding_microkernel(2)
 
 
 class Product(NamedTuple):
@@ -84,14 +90,43 @@ def _run_job(
     return following
 
 
+@routine
+def _claim_item(counters: Pointer, share: int, shares: int, total: int) -> int:
+    """From its own share, and then from the others', which may be on slower cores.
+
+    Returns `total` when none is left.
+    """
+    found = total
+    for other in range(share, share + shares):
+        owner = other % shares
+        item = total * owner // shares + claim(counters + owner * _COUNTER_STRIDE)
+        if item < total * (owner + 1) // shares:
+            found = item
+            break
+    return found
+
+
+@inlined
+def _pace_job(
+    job: int, num_jobs: int, total: int, wait: int, wanted: Pointer, turns: int
+) -> tuple[int, tuple[int, int]]:
+    """Spreads the jobs over `total` microkernel calls.
+
+    Returns the calls to make before this job, and the part of its tiles for one call to prefetch.
+    """
+    also = (0, 0)
+    if job < num_jobs:
+        wait = wait or max(1, total * (job + 1) // num_jobs - total * job // num_jobs)
+        most = min(wanted[prefetching.LEFT] // wait, turns * CACHE_LINE)
+        also = prefetching.take(wanted, most, turns)
+    return wait, also
+
+
 @parallel
 def _multiply_share(
     share: int, shares: int, counters: Pointer, step: Step, op: Product, beside: bool, onto: bool
 ) -> None:
-    """Takes panels from its own share, and then from the others', which may be on slower cores.
-
-    `beside` also makes the deltas, in their own room. `onto` adds to what `out` holds.
-    """
+    """`beside` also makes the deltas, in their own room. `onto` adds to what `out` holds."""
     depth, width, num_rows = op.depth, op.width, step.num_rows
     own, few = -(-width // (PANEL * shares)), num_rows <= _FEW_ROWS
     columns = PANEL * -(-own // -(-own // _STREAMS)) if few else PANEL
@@ -104,40 +139,83 @@ def _multiply_share(
     deltas = _deltas_into(op.deltas, op)
     num_jobs, parts = lora.count_jobs(shares, step, deltas)
     jobs, wanted = counters + shares * _COUNTER_STRIDE, table_at(address(scratch(_WANTED_SIZE)))
-    job = claim(jobs) if beside else num_jobs
+    job, wait = claim(jobs) if beside else num_jobs, 0
     lora.list_tiles(wanted, job, parts, step, deltas)
-    wait = 0  # microkernel calls to make before that job
 
-    for other in range(share, share + shares):
-        owner = other % shares
-        first, end = panels * blocks * owner // shares, panels * blocks * (owner + 1) // shares
-        for _ in range(first, end):
-            item = first + claim(counters + owner * _COUNTER_STRIDE)
-            if item >= end:
-                break
-            block, panel = divmod(item, panels)
-            column = panel * columns
-            weights = op.packed + column // PANEL * depth * turn_bytes
-            ahead, last = weights + lead, min(num_rows, (block + 1) * block_rows)
-            for row in range(block * block_rows, last, _MICRO_ROWS):
-                also = (0, 0)
-                if job < num_jobs:
-                    total = panels * calls
-                    wait = wait or max(1, total * (job + 1) // num_jobs - total * job // num_jobs)
-                    most = min(wanted[prefetching.LEFT] // wait, depth * CACHE_LINE)
-                    also = prefetching.take(wanted, most, depth)
-                out, x = (op.out + (row * width + column), width), (op.x + row * depth, depth)
-                w = (weights, PANEL, op.dtype, op.scales, column)
-                fetch, count = (ahead, stride, also[0], also[1]), min(columns, width - column)
-                if few:
-                    _wide_microkernel(out, x, w, fetch, last - row, depth, count, onto)
-                else:
-                    _microkernel(out, x, w, fetch, last - row, depth, count, onto)
-                ahead += stride * depth
-                if job < num_jobs:
-                    wait -= 1
-                    if not wait:
-                        job = _run_job(job, jobs, parts, step, deltas, wanted)
+    for _ in range(panels * blocks):
+        item = _claim_item(counters, share, shares, panels * blocks)
+        if item == panels * blocks:
+            break
+        block, panel = divmod(item, panels)
+        column = panel * columns
+        weights = op.packed + column // PANEL * depth * turn_bytes
+        ahead, last = weights + lead, min(num_rows, (block + 1) * block_rows)
+        for row in range(block * block_rows, last, _MICRO_ROWS):
+            wait, also = _pace_job(job, num_jobs, panels * calls, wait, wanted, depth)
+            out, x = (op.out + (row * width + column), width), (op.x + row * depth, depth)
+            w = (weights, PANEL, op.dtype, op.scales, column)
+            fetch, count = (ahead, stride, also[0], also[1]), min(columns, width - column)
+            if few:
+                _wide_microkernel(out, x, w, fetch, last - row, depth, count, onto)
+            else:
+                _microkernel(out, x, w, fetch, last - row, depth, count, onto)
+            ahead += stride * depth
+            wait -= 1
+            if job < num_jobs and not wait:
+                job = _run_job(job, jobs, parts, step, deltas, wanted)
+    while job < num_jobs:
+        job = _run_job(job, jobs, parts, step, deltas, wanted)
+
+
+@parallel
+def _decode_share(
+    share: int,
+    shares: int,
+    counters: Pointer,
+    step: Step,
+    op: Product,
+    codes: Codes,
+    beside: bool,
+    onto: bool,
+) -> None:
+    """As `_multiply_share`. More than two rows share the work of decoding, through the cache."""
+    depth, width, num_rows = codes.depth, op.width, step.num_rows
+    panels, blocks, few = -(-width // PANEL), -(-num_rows // BLOCK_ROWS), num_rows <= 2
+    block_rows = -(-num_rows // (blocks * _MICRO_ROWS)) * _MICRO_ROWS
+    chunk = depth if few else _CHUNK
+    calls = panels * -(-depth // chunk) * (block_rows // _MICRO_ROWS)
+    decoded, sums = scratch(_DECODED_SIZE), scratch(_SUMS_SIZE)
+
+    deltas = _deltas_into(op.deltas, op)
+    num_jobs, parts = lora.count_jobs(shares, step, deltas)
+    jobs, wanted = counters + shares * _COUNTER_STRIDE, table_at(address(scratch(_WANTED_SIZE)))
+    job, wait = claim(jobs) if beside else num_jobs, 0
+    lora.list_tiles(wanted, job, parts, step, deltas)
+
+    for _ in range(panels * blocks):
+        item = _claim_item(counters, share, shares, panels * blocks)
+        if item == panels * blocks:
+            break
+        block, panel = divmod(item, panels)
+        first, count = block * block_rows, min(block_rows, num_rows - block * block_rows)
+        clear(sums, count * PANEL)
+        for k in range(0, depth, chunk):
+            end = min(depth, k + chunk)
+            _decoding_microkernel(sums if few else decoded, codes, panel, k, end, few * count)
+            for row in range(0, 0 if few else count, _MICRO_ROWS):
+                wait, also = _pace_job(job, num_jobs, calls, wait, wanted, end - k)
+                out, x = (sums + row * PANEL, PANEL), (codes.x + ((first + row) * depth + k), depth)
+                w, fetch = (address(decoded), PANEL, _FP32), (0, 0, also[0], also[1])
+                _decoded_microkernel(out, x, w, fetch, count - row, end - k, PANEL, True)
+                wait -= 1
+                if job < num_jobs and not wait:
+                    job = _run_job(job, jobs, parts, step, deltas, wanted)
+        columns = min(PANEL, width - panel * PANEL)
+        for row in range(count):
+            target = op.out + ((first + row) * width + panel * PANEL)
+            if not onto:
+                clear(target, columns)
+            add_to(target, sums + row * PANEL, columns)
     while job < num_jobs:
         job = _run_job(job, jobs, parts, step, deltas, wanted)
 
@@ -152,8 +230,11 @@ def _finish_rows(task: int, tasks: int, step: Step, op: Product, beside: bool) -
 
 
 @routine
-def multiply(team: Pointer, step: Step, op: Product) -> None:
-    """Either way the deltas are summed before they meet the base, so a row rounds the same."""
+def multiply(team: Pointer, step: Step, op: Product, codes: Codes) -> None:
+    """`codes` has no depth unless the weights are quantised.
+
+    Either way the deltas are summed before they meet the base, so a row rounds the same.
+    """
     adapted = address(op.deltas) != 0
     beside = adapted and step.num_rows <= BLOCK_ROWS
     onto = adapted and not beside
@@ -165,7 +246,10 @@ def multiply(team: Pointer, step: Step, op: Product) -> None:
     shares, counters = min(team[SIZE], _MAX_THREADS), table_at(address(scratch(_COUNTERS_SIZE)))
     for share in range(shares + 1):
         counters[share * _COUNTER_STRIDE] = 0
-    _multiply_share(team, shares, (shares, counters, step, op, beside, onto))
+    if codes.depth:
+        _decode_share(team, shares, (shares, counters, step, op, codes, beside, onto))
+    else:
+        _multiply_share(team, shares, (shares, counters, step, op, beside, onto))
     if beside or address(op.bias):
         tasks = min(team[SIZE], -(-step.num_rows // _MICRO_ROWS))
         _finish_rows(team, tasks, (tasks, step, op, beside))

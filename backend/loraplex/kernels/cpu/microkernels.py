@@ -51,7 +51,7 @@ def product_microkernel(
         turn_bytes = span * LANES * dtype.itemsize
         last = builder.udiv(builder.sub(width, I64(1)), I64(span * LANES))
         offsets = [
-            builder.mul(_least(builder, I64(i), last), builder.mul(depth, I64(turn_bytes)))
+            builder.mul(emit_least(builder, I64(i), last), builder.mul(depth, I64(turn_bytes)))
             for i in range(panels or 1)
         ]
 
@@ -63,7 +63,7 @@ def product_microkernel(
                     w_row += _load_pair(builder, part[0], turn, high_half)
                 else:
                     columns = (I64(j * LANES) for j in range(span))
-                    w_row += [_load_weights(builder, part, dtype, turn, j) for j in columns]
+                    w_row += [emit_weights(builder, part, dtype, turn, j) for j in columns]
             for row, row_sums in zip(x_rows, sums, strict=True):
                 factor = simd.emit_splat(builder, builder.load(builder.gep(row, [turn])))
                 for weights, total in zip(w_row, row_sums, strict=True):
@@ -73,15 +73,15 @@ def product_microkernel(
         if panels == 1 and num_rows == max_rows:
             done = builder.and_(depth, I64(-_UNROLL))
             with cgutils.for_range_slice(builder, I64(0), done, I64(_UNROLL)) as (turn, _):
-                _prefetch(builder, ahead[:2], turn, turn_bytes, _UNROLL)
-                _prefetch(builder, ahead[2:], turn, CACHE_LINE, _UNROLL)
+                emit_prefetch(builder, ahead[:2], turn, turn_bytes, _UNROLL)
+                emit_prefetch(builder, ahead[2:], turn, CACHE_LINE, _UNROLL)
                 for i in range(_UNROLL):
                     add(builder.add(turn, I64(i)))
         with cgutils.for_range(builder, depth, start=done) as loop:
             if ahead[2:]:
-                _prefetch(builder, ahead[2:], loop.index, 1)
+                emit_prefetch(builder, ahead[2:], loop.index, 1)
             for offset in offsets:
-                _prefetch(
+                emit_prefetch(
                     builder, [builder.add(ahead[0], offset), ahead[1]], loop.index, turn_bytes
                 )
             add(loop.index)
@@ -142,10 +142,10 @@ def dot_microkernel(max_rows: int, w_rows: int) -> Any:
         sums = _zeros(builder, num_rows, w_rows)
         x_rows = _row_pointers(builder, x, num_rows)
         last = builder.sub(count, I64(1))
-        picked = [_least(builder, I64(j), last) for j in range(w_rows)]
+        picked = [emit_least(builder, I64(j), last) for j in range(w_rows)]
 
         def add(column: Any, lanes: Any) -> None:
-            w_parts = [_load_weights(builder, w, dtype, j, column) for j in picked]
+            w_parts = [emit_weights(builder, w, dtype, j, column) for j in picked]
             for row, row_sums in zip(x_rows, sums, strict=True):
                 part = simd.emit_load(builder, builder.gep(row, [column]), lanes)
                 for weights, total in zip(w_parts, row_sums, strict=True):
@@ -153,7 +153,7 @@ def dot_microkernel(max_rows: int, w_rows: int) -> Any:
 
         rest = builder.urem(depth, I64(LANES))
         with cgutils.for_range(builder, builder.udiv(depth, I64(LANES))) as loop:
-            _prefetch(builder, ahead, loop.index, w_rows * LANES * dtype.itemsize)
+            emit_prefetch(builder, ahead, loop.index, w_rows * LANES * dtype.itemsize)
             add(builder.mul(loop.index, I64(LANES)), I64(LANES))
         with builder.if_then(builder.icmp_signed(">", rest, I64(0))):
             add(builder.sub(depth, rest), rest)
@@ -185,14 +185,14 @@ def _for_each_case(
             for kind, value in zip(signature.args, values, strict=True)
         ]
         codes = [WEIGHT_DTYPES.index(dtype) for dtype in dtypes]
-        for code in _switch(builder, values[2][2], codes):
-            for num_rows in _switch(builder, values[4], list(range(1, max_rows + 1))):
+        for code in emit_cases(builder, values[2][2], codes):
+            for num_rows in emit_cases(builder, values[4], list(range(1, max_rows + 1))):
                 emit(builder, WEIGHT_DTYPES[code], num_rows, values)
 
     return generate
 
 
-def _switch(builder: Any, value: Any, cases: list[int]) -> Iterator[int]:
+def emit_cases(builder: Any, value: Any, cases: list[int]) -> Iterator[int]:
     """Yields each case with the builder inside its branch. The last takes all other values."""
     blocks = [builder.append_basic_block() for _ in cases]
     end = builder.append_basic_block()
@@ -205,7 +205,7 @@ def _switch(builder: Any, value: Any, cases: list[int]) -> Iterator[int]:
     builder.position_at_end(end)
 
 
-def _least(builder: Any, a: Any, b: Any) -> Any:
+def emit_least(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.icmp_unsigned("<", a, b), a, b)
 
 
@@ -240,7 +240,7 @@ def _load_pair(builder: Any, address: Any, row: Any, high_half: Any) -> list[Any
     return [builder.bitcast(half, VECTOR) for half in halves]
 
 
-def _load_weights(builder: Any, w: list[Any], dtype: torch.dtype, row: Any, column: Any) -> Any:
+def emit_weights(builder: Any, w: list[Any], dtype: torch.dtype, row: Any, column: Any) -> Any:
     address, stride = w[:2]
     bits = ir.IntType(8 * dtype.itemsize)
     first = builder.inttoptr(address, bits.as_pointer())
@@ -261,7 +261,9 @@ def _load_weights(builder: Any, w: list[Any], dtype: torch.dtype, row: Any, colu
     return builder.fmul(builder.bitcast(fields, VECTOR), VECTOR(2.0**112))
 
 
-def _prefetch(builder: Any, ahead: list[Any], turn: Any, most_bytes: int, turns: int = 1) -> None:
+def emit_prefetch(
+    builder: Any, ahead: list[Any], turn: Any, most_bytes: int, turns: int = 1
+) -> None:
     """For that many turns of up to `most_bytes`. Prefetching a line twice costs a tenth."""
     address, step = ahead
     first = builder.inttoptr(builder.add(address, builder.mul(turn, step)), _BYTE.as_pointer())

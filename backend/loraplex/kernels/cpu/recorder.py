@@ -45,11 +45,12 @@ class Recorder(CpuKernels):
     activate = _recordable(CpuKernels.activate)
     rotate_and_store = _recordable(CpuKernels.rotate_and_store)
     attention = _recordable(CpuKernels.attention)
+    map_rows = _recordable(CpuKernels.map_rows)
 
     def __init__(self) -> None:
         super().__init__(1)
         self._words: list[int] = []
-        self._all: list[torch.Tensor] = []
+        self._kept: list[object] = []
         self._free: defaultdict[int, list[torch.Tensor]] = defaultdict(list)  # by size
 
     def record(self, run: Callable[[], torch.Tensor]) -> tuple[np.ndarray, torch.Tensor]:
@@ -65,11 +66,13 @@ class Recorder(CpuKernels):
     def _new(self, *shape: int) -> torch.Tensor:
         size = math.prod(shape)
         if not (free := self._free[size]):
-            self._all.append(self._arena.take(4 * size).view(torch.float32))
-            free.append(self._all[-1])
+            free.append(self._arena.take(4 * size).view(torch.float32))
         tensor = (buffer := free.pop()).view(shape)
         weakref.finalize(tensor, free.append, buffer)
         return tensor
 
-    def _launch(self, operation: Any, step: Step) -> None:
-        self._words += program.encode(operation)
+    def _keep(self, *operands: object) -> None:
+        self._kept += operands
+
+    def _launch(self, operation: Any, step: Step, *more: Any) -> None:
+        self._words += program.encode(operation, *more)

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loraplex.kernels.cpu import narrow
 from loraplex.kernels.cpu.compiler import inlined, routine
-from loraplex.kernels.cpu.operands import Floats, Step
+from loraplex.kernels.cpu.operands import Address, Floats, Step
 from loraplex.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -55,8 +56,10 @@ class RotateAndStore(NamedTuple):
     rope: Floats
     qk_norm: Floats
     eps: float
-    kv: Floats
-    page_stride: int
+    kv: Address
+    itemsize: int
+    page_bytes: int
+    group: int
     num_heads: int
     num_kv_heads: int
     dim: int
@@ -151,14 +154,13 @@ def _rotate_rows(task: int, step: Step, op: RotateAndStore) -> None:
     work, all_heads = scratch(MAX_HEAD_DIM), num_heads + 2 * num_kv_heads
     for row in range(task * _ROWS, min(step.num_rows, (task + 1) * _ROWS)):
         angles = op.rope + row * dim
-        page_id, slot = divmod(step.slots[row], PAGE_TOKENS)
-        page = op.kv + page_id * op.page_stride
+        page_id, slot = divmod(step.slots[op.group * step.num_rows + row], PAGE_TOKENS)
+        page, itemsize = op.kv + page_id * op.page_bytes, op.itemsize
         for head in range(all_heads):
             x, kv_head = op.qkv + (row * all_heads + head) * dim, head - num_heads
-            stored = page + kv_head * PAGE_TOKENS * dim
+            stored = page + kv_head * PAGE_TOKENS * dim * itemsize
             if kv_head >= num_kv_heads:
-                for i in range(0, dim, LANES):
-                    store(stored + (slot * dim + i), load(x + i, dim - i), dim - i)
+                narrow.write(stored + slot * dim * itemsize, itemsize, 1, x, dim)
                 continue
             if address(op.qk_norm):
                 _rms_norm(work, x, op.qk_norm + (0 if kv_head < 0 else dim), dim, op.eps)
@@ -167,8 +169,7 @@ def _rotate_rows(task: int, step: Step, op: RotateAndStore) -> None:
                 _rotate(op.queries + (row * num_heads + head) * dim, x, angles, dim // 2)
             else:
                 _rotate(work, x, angles, dim // 2)
-                for i in range(dim):
-                    stored[i * PAGE_TOKENS + slot] = work[i]
+                narrow.write(stored + slot * itemsize, itemsize, PAGE_TOKENS, work, dim)
 
 
 @inlined

@@ -1,5 +1,6 @@
 """Vectors of fp32 and raw pointers, for Numba. LLVM lowers them to whatever the CPU has."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -54,6 +55,18 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 def emit_sum(builder: Any, vector: Any) -> Any:
     name = f"llvm.vector.reduce.fadd.v{LANES}f32"
     return emit_call(builder, name, F32, F32(-0.0), vector, fastmath=("reassoc",))
+
+
+def emit_fp8(builder: Any, words: Any) -> Any:
+    """The e4m3 number in the low byte of each lane."""
+    size = builder.and_(words, _INTS(0x7F))
+    normal = builder.bitcast(builder.add(builder.shl(size, _INTS(20)), _INTS(120 << 23)), VECTOR)
+    # Not by way of fp32's own subnormals, on which a multiplication takes a hundred cycles.
+    tiny = builder.fmul(builder.sitofp(size, VECTOR), VECTOR(2.0**-9))
+    value = builder.select(builder.icmp_signed("<", size, _INTS(8)), tiny, normal)
+    value = builder.select(builder.icmp_signed("==", size, _INTS(0x7F)), VECTOR(math.nan), value)
+    sign = builder.and_(builder.shl(words, _INTS(24)), _INTS(-(2**31)))
+    return builder.bitcast(builder.or_(builder.bitcast(value, _INTS), sign), VECTOR)
 
 
 def _emit_first_lanes(builder: Any, count: Any) -> Any:
@@ -113,6 +126,21 @@ splat = _operation(_vector(types.float32))(emit_splat)
 lane_sum = _operation(types.float32(_vector))(emit_sum)
 
 
+def _emit_narrow(builder: Any, address: Any, bits: int) -> Any:
+    kind = ir.VectorType(ir.IntType(bits), LANES)
+    return builder.zext(builder.load(builder.inttoptr(address, kind.as_pointer()), align=1), _INTS)
+
+
+@_operation(_vector(types.int64))
+def load_bf16(builder: Any, address: Any) -> Any:
+    return builder.bitcast(builder.shl(_emit_narrow(builder, address, 16), _INTS(16)), VECTOR)
+
+
+@_operation(_vector(types.int64))
+def load_fp8(builder: Any, address: Any) -> Any:
+    return emit_fp8(builder, _emit_narrow(builder, address, 8))
+
+
 @_operation(types.float32(_vector))
 def lane_max(builder: Any, vector: Any) -> Any:
     return emit_call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", F32, vector)
@@ -160,6 +188,11 @@ table_at, floats_at = pointer_to(types.int64), pointer_to(types.float32)
 @_operation(types.float32(types.int64))
 def float_from_bits(builder: Any, bits: Any) -> Any:
     return builder.bitcast(builder.trunc(bits, I32), F32)
+
+
+@_operation(types.int64(types.float32))
+def bits_of(builder: Any, value: Any) -> Any:
+    return builder.zext(builder.bitcast(value, I32), I64)
 
 
 @_operation(types.int64(types.CPointer(types.int64)))

@@ -3,8 +3,8 @@
 import torch
 
 from loraplex.kernels.interface import Kernels
-from loraplex.kernels.layout import Linear
-from loraplex.kernels.triton import attention, int8, lora, rowwise
+from loraplex.kernels.layout import Experts, Linear
+from loraplex.kernels.triton import attention, lora, matmul, rowwise
 
 
 class TritonKernels(Kernels):
@@ -19,9 +19,18 @@ class TritonKernels(Kernels):
     activate = staticmethod(rowwise.activate)
     rotate_and_store = staticmethod(rowwise.rotate_and_store)
     attention = staticmethod(attention.attention)
+    stack = staticmethod(matmul.stack)
 
     def matmul(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
-        return super().matmul(x, linear) if linear.scales is None else int8.matmul(x, linear)
+        is_dense = linear.scales is None and linear.coding is None
+        return super().matmul(x, linear) if is_dense else matmul.matmul(x, linear)
+
+    def matmul_experts(
+        self, x: torch.Tensor, experts: Experts, starts: torch.Tensor
+    ) -> torch.Tensor:
+        if experts.table is None:
+            return super().matmul_experts(x, experts, starts)
+        return matmul.matmul_experts(x, experts, starts)
 
     # Two sizes of each and no more, because every size is compiled apart.
 

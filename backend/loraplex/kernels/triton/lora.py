@@ -23,15 +23,27 @@ _AFFINE = tl.constexpr(layout.AFFINE)
 _CONSTANT = tl.constexpr(layout.CONSTANT)
 _RANK = tl.constexpr(layout.RANK)
 _SCALE = tl.constexpr(layout.SCALE)
+_SEGMENT_SIZE = tl.constexpr(layout.SEGMENT_SIZE)
 _TILES = tl.constexpr(layout.TILES)
 
 
 @triton.jit
-def _open_segment(segments: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, ...]:
-    """This program's place in `rows` and its length, and the target's blocks and their number."""
-    segment = segments + tl.program_id(0) * 3
+def _find_header(
+    segments: tl.tensor, target: tl.tensor, width_1: int, width_2: int
+) -> tuple[tl.tensor, ...]:
+    """This program's segment, its adapter's table, and the header of its expert's target."""
+    segment = segments + tl.program_id(0) * _SEGMENT_SIZE
     table = tl.load(segment + 2).to(tl.pointer_type(tl.int64))
-    header = table + target * _HEADER_SIZE
+    parts = tl.where(width_2 > 0, 3, tl.where(width_1 > 0, 2, 1))
+    return segment, table, table + (target + tl.load(segment + 3) * parts) * _HEADER_SIZE
+
+
+@triton.jit
+def _open_segment(
+    segments: tl.tensor, target: tl.tensor, width_1: int, width_2: int
+) -> tuple[tl.tensor, ...]:
+    """This program's place in `rows` and its length, and the target's blocks and their number."""
+    segment, table, header = _find_header(segments, target, width_1, width_2)
     blocks = table + tl.load(header + _FIRST_BLOCK)
     length = tl.load(segment + 1)
     num_blocks = tl.where(length > 0, tl.load(header + _NUM_BLOCKS), 0)  # none for padding
@@ -95,7 +107,9 @@ def _shrink(
     block_k: tl.constexpr,
 ) -> None:
     part, block = tl.program_id(1) // max_blocks, tl.program_id(1) % max_blocks
-    start, length, blocks, num_blocks = _open_segment(segments, first_target + part)
+    start, length, blocks, num_blocks = _open_segment(
+        segments, first_target + part, width_1, width_2
+    )
     if block < num_blocks:
         width = tl.where(part == 0, width_0, tl.where(part == 1, width_1, width_2))
         entry = blocks + block * (_TILES + tl.cdiv(depth, tile_width) + tl.cdiv(width, tile_width))
@@ -137,7 +151,9 @@ def _expand(
 ) -> None:
     parts = tl.where(width_2 > 0, 3, tl.where(width_1 > 0, 2, 1))
     part, first, width, offset = _find_columns(width_0, width_1, width_2, block_n)
-    start, length, entry, num_blocks = _open_segment(segments, first_target + part)
+    start, length, entry, num_blocks = _open_segment(
+        segments, first_target + part, width_1, width_2
+    )
     if num_blocks > 0:
         members = tl.arange(0, block_m)[:, None]
         row = tl.load(rows + start + members, members < length, 0)
@@ -206,9 +222,8 @@ def _rescale(
     block_n: tl.constexpr,
 ) -> None:
     part, first, width, offset = _find_columns(width_0, width_1, width_2, block_n)
-    segment = segments + tl.program_id(0) * 3
-    table = tl.load(segment + 2).to(tl.pointer_type(tl.int64))
-    entry = tl.load(table + (target + part) * _HEADER_SIZE + _AFFINE)
+    segment, table, header = _find_header(segments, target + part, width_1, width_2)
+    entry = tl.load(header + _AFFINE)
     if entry > 0:
         index = first // tile_width
         gains = (pool + tl.load(table + entry + index)).to(tl.pointer_type(tl.float32))

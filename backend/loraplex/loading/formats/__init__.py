@@ -7,8 +7,7 @@ from loraplex.loading.formats.dense import Dense
 from loraplex.loading.formats.int8 import Int8
 from loraplex.loading.formats.interface import AnyFormat
 
-_QUANTIZED: dict[str, AnyFormat] = {"int8": Int8()}  # by the value of --quantize
-
 
 def choose_format(quantize: str | None, rounding: torch.dtype | None) -> AnyFormat:
-    return _QUANTIZED[quantize] if quantize else Dense(rounding)
+    """For the matrices that reach the loader as floating-point numbers."""
+    return Int8() if quantize == "int8" else Dense(rounding)

@@ -1,4 +1,4 @@
-"""What a weight format must do."""
+"""What a format for floating-point matrices must do."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,18 +8,12 @@ import torch
 
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Linear
-from loraplex.layers.modules import Module
-from loraplex.models.protocol import BaseWeights
 
 Matrix = TypeVar("Matrix")
 
 
 class WeightFormat(ABC, Generic[Matrix]):
     """`Matrix` is the format's own type for an [out, in] matrix that is not yet packed."""
-
-    def read(self, source: BaseWeights, module: Module, device: torch.device) -> Matrix:
-        """Reads the whole module. Override it if the checkpoint stores the format's own tensors."""
-        return self.from_dense(source.weight(module), device)
 
     @abstractmethod
     def from_dense(self, weight: torch.Tensor, device: torch.device) -> Matrix:

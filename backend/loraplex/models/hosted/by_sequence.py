@@ -5,8 +5,8 @@ LoRA still run once for the whole batch, and only the code between them runs for
 """
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
@@ -17,16 +17,18 @@ from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
 from loraplex.kernels.batching import Batch
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Pool
-from loraplex.layers.adaptation import DeviceAdapter
+from loraplex.layers.adaptation import DeviceAdapter, Feature
 from loraplex.layers.embedding import Embedding
 from loraplex.layers.lm_head import LmHead
 from loraplex.layers.rows import Rows
+from loraplex.models.hosted.history import Adapters, History
+from loraplex.models.hosted.pictures import deep_features, token_types
 from loraplex.models.hosted.stand_ins import EditedCall, RowLayer, current_pass
+from loraplex.models.vision import Vision
 from loraplex.runtime.errors import InvalidArgumentError
 
 # What models call their cache, both as an argument and as an output.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-Adapters = list[DeviceAdapter | None]
 
 
 class Mode(NamedTuple):
@@ -47,30 +49,11 @@ MODES = (
 
 
 @dataclass
-class History:
-    """All that is kept of a sequence. Its inputs are kept so that it can be computed again."""
-
-    token_ids: list[int] = field(default_factory=list)
-    adapters: Adapters = field(default_factory=list)  # of each token
-    embeddings: list[torch.Tensor] = field(default_factory=list)  # in parts
-    cache: Any = None  # of all those tokens, or None
-
-    def cut(self, length: int) -> None:
-        """Forgets the later tokens, as when a step has failed and is run again."""
-        if length < len(self.token_ids):
-            del self.token_ids[length:], self.adapters[length:]
-            self.embeddings, self.cache = [torch.cat(self.embeddings)[:length]], None
-
-    @property
-    def num_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in _tensors([self.embeddings, self.cache], set()))
-
-
-@dataclass
 class SequenceModel:
     """A `Model`. The pool's pages only account for its caches, which torch allocates."""
 
     model: Any
+    vision: Vision | None
     mode: Mode
     embedding: Embedding
     lm_head: LmHead
@@ -85,15 +68,16 @@ class SequenceModel:
             history.cut(runs[0].start)
             assert len(history.token_ids) == runs[0].start
             count = sum(len(run.token_ids) for run in runs)
-            history.token_ids += (token for run in runs for token in run.token_ids)
-            history.adapters += (run.adapter for run in runs for _ in run.token_ids)
-            history.embeddings.append(x[row : row + count].clone())
+            history.extend(runs, x[row : row + count].clone())
             passes.append(_SequencePass(self, history, count))
             row += count
         # Without a cache, a model may keep a sequence's state in its modules.
         for some in [[one] for one in passes] if self.mode.resumes == "never" else [passes]:
             self._run_together(some, pool)
         return torch.cat([each.hidden for each in passes])
+
+    def can_capture(self, features: Feature) -> bool:
+        return False
 
     @cached_property
     def cache_name(self) -> str:
@@ -102,7 +86,7 @@ class SequenceModel:
 
     def _run_together(self, passes: Sequence["_SequencePass"], pool: Pool) -> None:
         waiting: list[_SequencePass] = []
-        last_adapters, rows = None, Rows(self.kernels, pool, ())
+        last_adapters, rows = None, Rows(self.kernels, pool)
         try:
             waiting += (each for each in passes if each.resume())
             while waiting:
@@ -113,7 +97,7 @@ class SequenceModel:
                 pairs = zip(due, counts, strict=True)
                 adapters = [adapter for each, count in pairs for adapter in each.adapters_of(count)]
                 if adapters != last_adapters:
-                    last_adapters, rows = adapters, Rows(self.kernels, pool, adapters)
+                    last_adapters, rows = adapters, Rows.of(self.kernels, pool, adapters)
                 inputs = map(torch.cat, zip(*(each.inputs for each in due), strict=True))
                 for each, result in zip(due, layer(rows, *inputs).split(counts), strict=True):
                     if not each.resume(result):
@@ -139,6 +123,9 @@ class _SequencePass:
         if self._cache is None:
             history.embeddings = [torch.cat(history.embeddings)]
         self.embeddings = history.embeddings[-1]
+        self._span = range(len(history.token_ids))[-len(self.embeddings) :]
+        given = [(at - self._span.start, x) for at, x in history.given if at in self._span]
+        self.text_arguments: Mapping[str, Any] = deep_features(given, self.embeddings)
         self.num_calls = 0
         self._greenlet: Any = greenlet(self._run)
 
@@ -176,28 +163,18 @@ class _SequencePass:
 
     def _run(self) -> None:
         owner, history, device = self._owner, self._history, self.embeddings.device
-        end, start = len(history.token_ids), len(history.token_ids) - len(self.embeddings)
+        start, end = self._span.start, self._span.stop
         arguments: dict[str, Any] = {"use_cache": owner.mode.resumes != "never"}
         if self._cache is not None:
             arguments[owner.cache_name] = self._cache
-        if owner.mode.takes_positions:
+        arguments |= token_types(owner.vision, history.pictures, self._span, device)
+        if history.coordinates:
+            points = torch.tensor(history.coordinates[start:], device=device)
+            arguments["position_ids"] = points.T[:, None]
+        elif owner.mode.takes_positions:
             arguments["position_ids"] = torch.arange(start, end, device=device)[None]
         current_pass.set(self)  # each greenlet has its own variables
-        self.token_ids = torch.tensor(history.token_ids[start:], device=device)
-        output = owner.model(input_ids=self.token_ids[None], **arguments)
+        token_ids = torch.tensor(history.token_ids[start:], device=device)
+        output = owner.model(input_ids=token_ids[None], **arguments)
         if arguments["use_cache"]:
             history.cache = output[owner.cache_name]
-
-
-def _tensors(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
-    """Every tensor that a cache holds, whatever its class."""
-    if id(value) in seen or isinstance(value, torch.nn.Module | type):
-        return
-    seen.add(id(value))
-    if isinstance(value, torch.Tensor):
-        yield value
-        return
-    items = [*value.values()] if isinstance(value, Mapping) else value
-    members = items if isinstance(items, list | tuple) else ()
-    for member in (*members, *getattr(value, "__dict__", {}).values()):
-        yield from _tensors(member, seen)

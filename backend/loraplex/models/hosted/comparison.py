@@ -4,23 +4,21 @@ Two short sequences, one of them with a random adapter, are run together and in 
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
 from loraplex.kernels.batching import Run, build_batch
-from loraplex.kernels.interface import Kernels
-from loraplex.kernels.layout import PAGE_TOKENS, Pool
+from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.kernels.probe import poisoned_pool, relative_error
 from loraplex.kernels.tiling import LoraWeights, tile_adapter
 from loraplex.layers.adaptation import Adaptation, Feature
 from loraplex.layers.modules import Module
-from loraplex.layers.sharding import Shard
+from loraplex.models.hosted.ends import telling_logits
 from loraplex.models.hosted.inventory import stack_of
-from loraplex.models.hosted.weights import matrices
-from loraplex.models.protocol import Model
+from loraplex.models.protocol import Model, WeightLoader
 from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
 
@@ -33,21 +31,19 @@ WHOLE: Steps = ((LENGTHS[0], 0), (0, LENGTHS[1]))
 _RANK = 2
 # Of the adapter's change to a module's output, beside the output itself.
 _STRENGTH = 0.1
-# Logits that show a scale (the first), a cap (the second), and anything else that is done to them.
-_TINY, _HUGE, _SPREAD = 1e-3, 1e9, 30.0
 
 
 class Comparison:
     """Create it before the model is rewired, since it runs the model as transformers built it."""
 
-    def __init__(self, model: Any, spec: ModelSpec, kernels: Kernels) -> None:
-        self._kernels, self._generator = kernels, torch.Generator().manual_seed(0)
+    logits: torch.Tensor  # what the model makes of `telling_logits`
+
+    def __init__(self, model: Any, spec: ModelSpec, loader: WeightLoader) -> None:
+        self._loader, self._kernels = loader, loader.kernels
+        self._generator = torch.Generator().manual_seed(0)
         self._token_ids = [self._draw_tokens(model, spec, length) for length in LENGTHS]
         self.called: set[str] = set()  # the norms and routers that the model calls as modules
-        adapted = {module for module in spec.modules if module.kind == "linear"}
-        adapted |= {*spec.experts[0].downs} if spec.experts else set()
-        pairs = ((m, weight) for m, weight, _ in matrices(model, spec) if m in adapted)
-        self._deltas = {module: self._draw_delta(weight) for module, weight in pairs}
+        self._deltas: dict[Module, LoraWeights] = {}
         with ExitStack() as undo:
             for name in (module.name for module in spec.torch_modules):
                 note = partial(lambda name, *_: self.called.add(name), name)
@@ -56,12 +52,22 @@ class Comparison:
             self._add_adapter(model, spec, undo)
             self._expected = torch.cat([self._run_plain(model, self._token_ids[0]), plain])
 
-    def error(self, model: Model, spec: ModelSpec, steps: Steps) -> tuple[float, list[Any]]:
-        """Returns the relative error of the hidden states, and each sequence's `Run.state`."""
-        kernels, page = self._kernels, spec.page_shape(Shard(), self._kernels.dtype)
-        deltas = {module.target: delta for module, delta in self._deltas.items()}
+    def error(
+        self,
+        model: Model,
+        spec: ModelSpec,
+        steps: Steps,
+        around: AbstractContextManager[Any] = nullcontext(),  # noqa: B008
+    ) -> tuple[float, list[Any]]:
+        """Returns the relative error of the hidden states, and each sequence's `Run.state`.
+
+        All ranks call it together, and get the same error. Each forward pass is inside `around`.
+        """
+        kernels, shard, windows = self._kernels, self._loader.shard, spec.kv_groups.windows
+        page = spec.page_shape(shard, kernels.dtype)  # since a narrower cache rounds on purpose
+        deltas = {own.target: shard.cut_lora(own, delta) for own, delta in self._deltas.items()}
         tiled = tile_adapter(deltas, len(spec.targets), page)
-        each = -(-max(LENGTHS) // PAGE_TOKENS)
+        each = -(-max(LENGTHS) // PAGE_TOKENS) * len(windows)
         pool = poisoned_pool(page, 2 * each + len(tiled.pages), kernels.device)
         adaptation = Adaptation(tiled, Feature.PROJECTIONS | Feature.EXPERTS, spec.vocab_size)
         adapters = (adaptation.place(pool, range(2 * each, len(pool.pages))), None)
@@ -73,16 +79,15 @@ class Comparison:
                 start, pages = sum(map(len, results[i])), range(i * each, (i + 1) * each)
                 token_ids = self._token_ids[i][start : start + count]
                 runs += [Run(token_ids, start, pages, adapters[i], state=states[i])] * (count > 0)
-            for own, hidden in zip(
-                results, self._step(model, spec, runs, pool).split(counts), strict=True
-            ):
+            batch = build_batch(runs, kernels, spec.attention_on(shard).group_size, None, windows)
+            x = model.embedding.forward(batch)
+            with around:
+                x = model.forward(x, batch, pool)
+            for own, hidden in zip(results, x.split(list(counts)), strict=True):
                 own.append(hidden.cpu())
-        return relative_error(torch.cat([*results[0], *results[1]]), self._expected), states
-
-    def _step(self, model: Model, spec: ModelSpec, runs: list[Any], pool: Pool) -> torch.Tensor:
-        heads = spec.attention_on(Shard())
-        batch = build_batch(runs, self._kernels, heads.num_heads // heads.num_kv_heads)
-        return model.forward(model.embedding.forward(batch), batch, pool)
+        error = relative_error(torch.cat([*results[0], *results[1]]), self._expected)
+        total = self._loader.group.sum(torch.tensor([error], device=kernels.device))
+        return float(total) / shard.size, states
 
     def _draw_tokens(self, model: Any, spec: ModelSpec, count: int) -> list[int]:
         """None that the config names, since models treat padding and placeholders apart."""
@@ -91,21 +96,25 @@ class Comparison:
         drawn = torch.randperm(spec.vocab_size, generator=self._generator)[: count + len(special)]
         return ([token for token in drawn.tolist() if token not in special] * count)[:count]
 
-    def _draw_delta(self, weight: torch.Tensor) -> LoraWeights:
-        out_features, in_features = weight.shape
-        size = float(weight[:8].float().square().mean().sqrt()) * _STRENGTH * _RANK**-0.5
-        a = torch.randn(_RANK, in_features, generator=self._generator)
-        b = torch.randn(out_features, _RANK, generator=self._generator)
-        return LoraWeights(a.to(self._kernels.dtype), b.to(self._kernels.dtype), size)
+    def _draw_delta(self, module: Module, weight_size: torch.Tensor) -> LoraWeights:
+        a = torch.randn(_RANK, module.in_features, generator=self._generator)
+        b = torch.randn(module.out_features, _RANK, generator=self._generator)
+        scale = float(weight_size.nan_to_num(0, 0)) * _STRENGTH * _RANK**-0.5
+        self._deltas[module] = LoraWeights(
+            a.to(self._kernels.dtype), b.to(self._kernels.dtype), scale
+        )
+        return self._deltas[module]
 
     def _add_adapter(self, model: Any, spec: ModelSpec, undo: ExitStack) -> None:
         """As PEFT does: on the output of a module, and on the weights of a stack of experts."""
 
         def add(module: Module, _: Any, inputs: Any, y: torch.Tensor) -> torch.Tensor:
-            delta = self._deltas[module]
-            return y + delta.scale * (inputs[0].to(y) @ delta.a.T.to(y)) @ delta.b.T.to(y)
+            x = inputs[0].to(y)
+            size = _size(y) / _size(x) * module.in_features**-0.5
+            delta = self._deltas.get(module) or self._draw_delta(module, size)
+            return y + delta.scale * (x @ delta.a.T.to(y)) @ delta.b.T.to(y)
 
-        for module in self._deltas:
+        for module in spec.modules:
             if module.kind == "linear":
                 own = model.get_submodule(module.name)
                 undo.enter_context(own.register_forward_hook(partial(add, module)))
@@ -114,33 +123,27 @@ class Comparison:
             undo.callback(experts._parameters.update, down_proj=experts.down_proj)
             experts._parameters["down_proj"] = experts.down_proj.clone()
             for matrix, module in zip(stack_of(experts, "down_proj"), bank.downs, strict=True):
-                delta = self._deltas[module]
+                delta = self._draw_delta(module, _size(matrix))
                 matrix += (delta.scale * delta.b.float() @ delta.a.float()).to(matrix)
 
     def _run_plain(self, model: Any, token_ids: list[int]) -> torch.Tensor:
         """Returns the LM head's input."""
         seen: list[torch.Tensor] = []
+
+        def at_head(_: Any, inputs: Any, y: torch.Tensor) -> torch.Tensor:
+            seen.append(inputs[0])
+            return telling_logits(y)
+
         head = model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            model(input_ids=torch.tensor([token_ids], device=self._kernels.device))
+        with head.register_forward_hook(at_head):
+            logits = model(input_ids=torch.tensor([token_ids], device=self._kernels.device)).logits
         if len(seen) != 1 or seen[0].shape[:-1].numel() != len(token_ids):
             raise InvalidArgumentError("the model does not call its LM head once for each token")
+        if logits.shape[-1] != head.out_features:
+            raise InvalidArgumentError("the model drops some of its logits: not implemented")
+        self.logits = logits[0, -1].float().clone()
         return seen[0].flatten(0, -2).cpu()
 
 
-def fit_logits(model: Any, device: torch.device) -> tuple[float, float | None]:
-    """Returns the scale and the cap that the model applies after its LM head. Raises if it does
-    anything else there."""
-    head = model.get_output_embeddings()
-    given = torch.linspace(-_SPREAD, _SPREAD, head.out_features, device=device)
-    given[:2] = torch.tensor([_TINY, _HUGE])
-    with head.register_forward_hook(lambda _, __, y: given.expand(y.shape).clone()):
-        found = model(input_ids=torch.tensor([[4, 5]], device=device)).logits[0, -1].float()
-    scale, cap = float(found[0]) / _TINY, float(found[1])
-    is_capped = cap < scale * _HUGE / 2
-    expected = (given * scale / cap).tanh() * cap if is_capped else given * scale
-    if found.shape != given.shape or not torch.allclose(found, expected, rtol=1e-5, atol=1e-5):
-        raise InvalidArgumentError(
-            "the model changes its logits by more than a scale and a cap, which is not implemented"
-        )
-    return 1.0 if abs(scale - 1) < 1e-6 else scale, cap if is_capped else None
+def _size(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float().square().mean().sqrt()

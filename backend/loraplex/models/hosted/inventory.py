@@ -9,10 +9,12 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from loraplex.layers.modules import ExpertBank, Module, TorchModule
+from loraplex.layers.modules import ExpertBank, Module, Split, TorchModule
+from loraplex.models.hosted.tp_plan import TpPlan
 from loraplex.models.native.rope_config import context_length
 from loraplex.models.protocol import ModelBuilder
 from loraplex.models.spec import ModelSpec, SequenceState
+from loraplex.models.vision import describe_hosted_vision
 from loraplex.runtime.errors import InvalidArgumentError
 
 # Subclasses of nn.Linear whose own forward computes the same product.
@@ -27,7 +29,7 @@ def describe(model: Any, builder: ModelBuilder) -> ModelSpec:
     """Its caches are a guess, which the builder corrects once it has run the model."""
     names = {module: name for name, module in model.named_modules()}
     embedding, head = _embedding_and_head(model)
-    idle = idle_parts(model)
+    idle, plan = idle_parts(model), TpPlan(model)
     modules: list[Module] = []
     banks: list[ExpertBank] = []
     others: list[TorchModule] = []
@@ -41,7 +43,7 @@ def describe(model: Any, builder: ModelBuilder) -> ModelSpec:
             continue
         if is_plain_linear(module):
             out_features, in_features = matrix_of(module).shape
-            described = Module(name, "linear", in_features, (out_features,))
+            described = Module(name, "linear", in_features, (out_features,), plan.split(name))
             is_conv = isinstance(module, Conv1D)
             declare(described._replace(has_bias=module.bias is not None, transposed=is_conv))
         elif is_experts(module):
@@ -70,7 +72,10 @@ def describe(model: Any, builder: ModelBuilder) -> ModelSpec:
         experts=tuple(banks),
         torch_modules=tuple(others),
         idle_parts=idle,
-        lacks_pictures=bool(idle) or hasattr(model.config, "vision_config"),
+        vision=(vision := describe_hosted_vision(model)),
+        tp_heads=plan.heads,
+        tp_fault=plan.fault,
+        lacks_pictures=not vision and (bool(idle) or hasattr(model.config, "vision_config")),
         implementation="transformers",
     )
 
@@ -83,6 +88,10 @@ def is_plain_linear(module: nn.Module) -> bool:
 def is_experts(module: nn.Module) -> bool:
     """Whether it is one of transformers' interchangeable mixtures, with its matrices stacked."""
     return hasattr(module, "is_concatenated") and hasattr(module, "down_proj")
+
+
+def has_post_norm(experts: Any) -> bool:
+    return getattr(experts, "has_post_expert_norm", False)
 
 
 def matrix_of(module: Any) -> torch.Tensor:
@@ -145,9 +154,12 @@ def _expert_modules(name: str, experts: Any) -> Iterator[tuple[str, list[Module]
     A fused gate and up matrix is declared as its two halves, even if its rows are interleaved.
     """
     first = ("gate_up_proj", ("gate_proj", "up_proj")) if experts.has_gate else None
+    # A rank's half of interleaved rows would not match its columns of the down matrix.
+    is_divisible = (experts.is_concatenated or not first) and not has_post_norm(experts)
     for parameter, parts in (first or ("up_proj", ("up_proj",)), ("down_proj", ("down_proj",))):
         count, out_features, in_features = stack_of(experts, parameter).shape
-        shape = (in_features, (out_features // len(parts),))
+        split = Split("inputs" if parameter == "down_proj" else "outputs")
+        shape = (in_features, (out_features // len(parts),), split if is_divisible else Split())
         names = (f"{name}.{expert}.{part}" for expert in range(count) for part in parts)
         yield parameter, [Module(n, "expert", *shape, has_bias=experts.has_bias) for n in names]
 

@@ -4,8 +4,7 @@ That is right only for a model that mixes tokens nowhere but in transformers' at
 """
 
 import contextlib
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,15 +12,17 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from loraplex.kernels.batching import Batch
+from loraplex.kernels.batching import AXES, Batch
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Attention, Pool
-from loraplex.layers.adaptation import DeviceAdapter
+from loraplex.layers.adaptation import DeviceAdapter, Feature
+from loraplex.layers.context import ForwardContext
 from loraplex.layers.embedding import Embedding
 from loraplex.layers.lm_head import LmHead
 from loraplex.layers.rows import Rows
+from loraplex.models.hosted.pictures import deep_features
 from loraplex.models.hosted.stand_ins import EditedCall, RowLayer, current_pass
-from loraplex.models.spec import PagedKV
+from loraplex.models.spec import ModelSpec, PagedKV
 
 ATTENTION = "loraplex"
 # Arguments of the attention hook that change nothing, or that the mask repeats.
@@ -63,27 +64,45 @@ class PackedModel:
     """A `Model`."""
 
     model: Any
+    spec: ModelSpec
     layout: Layout
     embedding: Embedding
     lm_head: LmHead
     kernels: Kernels
+    waits: bool = False  # its code reads from the device
 
     def forward(self, x: torch.Tensor, batch: Batch[DeviceAdapter], pool: Pool) -> torch.Tensor:
-        adapters = [run.adapter for run in batch.runs for _ in run.token_ids]
-        step = _Step(x, Rows(self.kernels, pool, adapters), batch, self.layout)
-        return step.run(self.model, batch.token_ids, batch.attention.positions)
+        step = _Step(x, ForwardContext(self.kernels, batch, {}, pool), batch, self)
+        step.text_arguments = deep_features(batch.given, x)
+        return step.run(self.model, batch.token_ids, self.positions(batch))
+
+    def can_capture(self, features: Feature) -> bool:
+        return not self.waits and Feature.TORCH_MODULES not in features
+
+    def positions(self, batch: Batch[DeviceAdapter]) -> torch.Tensor:
+        """[1, tokens] or, for a model that places pictures, [AXES, 1, tokens]."""
+        if batch.coordinates is not None:
+            return batch.coordinates.T[:, None]
+        is_placed = self.spec.vision and self.spec.vision.has_coordinates
+        return batch.attention.positions.expand(*[AXES] if is_placed else [], 1, -1)
+
+    def no_rope(self, num_tokens: int) -> torch.Tensor:
+        """The model has applied its own RoPE, so the kernel's is a rotation by zero."""
+        angles = torch.zeros(num_tokens, self.layout.caches[0].head_dim, device=self.kernels.device)
+        angles[:, : angles.shape[1] // 2].fill_(1)
+        return angles
 
 
-def survey(model: Any, kernels: Kernels, pool: Pool, hidden_size: int) -> Layout:
+def survey(model: Any, spec: ModelSpec, kernels: Kernels, pool: Pool, num_ranks: int) -> Layout:
     """Switches the model to our attention hook, and notes how it calls it. Raises if it calls it
     in a way that the kernels do not implement."""
     if not model._can_set_attn_implementation():
         raise NotPackableError("it has no attention hook")
     model.set_attn_implementation(ATTENTION)
     positions = torch.arange(_SURVEY_TOKENS, device=kernels.device)
-    x = torch.ones(_SURVEY_TOKENS, hidden_size, device=kernels.device, dtype=kernels.dtype)
-    step = _Survey(x, Rows(kernels, pool, [None] * _SURVEY_TOKENS))
-    step.run(model, positions, positions)
+    x = torch.ones(_SURVEY_TOKENS, spec.hidden_size, device=kernels.device, dtype=kernels.dtype)
+    step = _Survey(x, Rows(kernels, pool), spec, num_ranks)
+    step.run(model, positions, positions[None])
     if not step.layout.caches:
         raise NotPackableError("it never calls the attention hook")
     if len({cache[:3] for cache in step.layout.caches}) != 1:
@@ -92,18 +111,22 @@ def survey(model: Any, kernels: Kernels, pool: Pool, hidden_size: int) -> Layout
     return step.layout
 
 
-class _Pass:
+class PackedPass:
     """A `ForwardPass` over one packed row."""
 
-    def __init__(self, embeddings: torch.Tensor, rows: Rows) -> None:
+    def __init__(self, embeddings: torch.Tensor, rows: Rows | None = None) -> None:
         self.embeddings, self._rows = embeddings, rows
+        self.text_arguments: Mapping[str, Any] = {}
         self._hidden: torch.Tensor | None = None
 
     def run(self, model: Any, token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        self.token_ids, token = token_ids, current_pass.set(self)
+        # With no mask, transformers would read the positions to look for packed sequences.
+        mask = torch.ones(1, len(token_ids), dtype=torch.int64, device=token_ids.device)
+        arguments = {"position_ids": positions, "attention_mask": mask, "use_cache": False}
+        token = current_pass.set(self)
         try:
             with contextlib.suppress(_ReachedHeadError):
-                model(input_ids=token_ids[None], position_ids=positions[None], use_cache=False)
+                model(input_ids=token_ids[None], **arguments)
         finally:
             current_pass.reset(token)
         assert self._hidden is not None
@@ -128,25 +151,28 @@ class _Pass:
         raise NotImplementedError
 
 
-class _Step(_Pass):
+def join_heads(qkv: Sequence[torch.Tensor]) -> torch.Tensor:
+    """From the attention hook's three tensors to one row for each token."""
+    return torch.cat([x[0].transpose(0, 1) for x in qkv], 1).flatten(1)
+
+
+class _Step(PackedPass):
     def __init__(
-        self, embeddings: torch.Tensor, rows: Rows, batch: Batch[DeviceAdapter], layout: Layout
+        self,
+        x: torch.Tensor,
+        context: ForwardContext,
+        batch: Batch[DeviceAdapter],
+        way: PackedModel,
     ) -> None:
-        super().__init__(embeddings, rows)
-        self._batch, self._layout, self._layers = batch, layout, itertools.count()
-        self._edited = [(a, own) for a, own in rows.groups.items() if a.parameters]
-        # The model has applied its own RoPE, so the kernel's is a rotation by zero.
-        head_dim = layout.caches[0].head_dim
-        self._no_rope = torch.zeros(len(embeddings), head_dim, device=embeddings.device)
-        self._no_rope[:, : head_dim // 2] = 1
+        super().__init__(x, context.rows)
+        self._context, self._layout, self._no_rope = context, way.layout, way.no_rope(len(x))
+        self._layers = zip(way.spec.kv_groups.slots, way.layout.scorings, strict=True)
+        self._edited = [(a, own) for a, own in batch.groups.items() if a.parameters]
 
     def attend(self, qkv: Sequence[torch.Tensor], mask: Any, arguments: dict[str, Any]) -> Any:
-        layer, kernels, tokens = next(self._layers), self._rows.kernels, self._batch.attention
-        kv = self._rows.pool.kv[layer]
-        joined = torch.cat([x[0].transpose(0, 1) for x in qkv], 1).flatten(1).to(kernels.dtype)
-        queries = kernels.rotate_and_store(joined.contiguous(), self._no_rope, None, 0, kv, tokens)
-        out = kernels.attention(queries, kv, tokens, self._layout.scorings[layer])
-        return out.view(1, *queries.shape).to(qkv[0].dtype)
+        joined = join_heads(qkv).to(self._context.kernels.dtype).contiguous()
+        out = self._context.attend(joined, self._no_rope, *next(self._layers))
+        return out.view(1, len(out), -1, qkv[0].shape[-1]).to(qkv[0].dtype)
 
     def call_module(self, name: str, call: EditedCall) -> Any:
         """Each adapter that changes the module costs one more call of it."""
@@ -161,10 +187,10 @@ class _Step(_Pass):
         return result
 
 
-class _Survey(_Pass):
-    def __init__(self, embeddings: torch.Tensor, rows: Rows) -> None:
+class _Survey(PackedPass):
+    def __init__(self, embeddings: torch.Tensor, rows: Rows, spec: ModelSpec, ranks: int) -> None:
         super().__init__(embeddings, rows)
-        self.layout = Layout()
+        self._vision, self._num_ranks, self.layout = spec.vision, ranks, Layout()
 
     def mask(self, mask_function: Callable[..., torch.Tensor], window: int | None) -> _Mask:
         """No short comparison would show a window or a chunk, so this asks the mask itself."""
@@ -185,11 +211,16 @@ class _Survey(_Pass):
             raise NotPackableError("its keys and values are not one pair for each token")
         _, num_heads, _, head_dim = queries.shape
         scale, cap = arguments.pop("scaling", None), arguments.pop("softcap", None)
+        if (sinks := arguments.pop("s_aux", None)) is not None:
+            sinks = sinks.float().view(num_heads)
         for name in arguments.keys() - _INERT_ARGUMENTS:
             if arguments[name] is not None:
                 raise NotPackableError(f"its attention takes the argument {name}")
-        self.layout.caches.append(PagedKV(num_heads, keys.shape[1], head_dim, mask.window))
-        self.layout.scorings.append(Attention(float(scale or head_dim**-0.5), mask.window, cap))
+        heads = (num_heads * self._num_ranks, keys.shape[1] * self._num_ranks)
+        self.layout.caches.append(PagedKV(*heads, head_dim, mask.window))
+        sees_pictures = bool(self._vision and self._vision.is_bidirectional(mask.window))
+        scoring = Attention(float(scale or head_dim**-0.5), mask.window, cap)
+        self.layout.scorings.append(scoring._replace(sinks=sinks, sees_pictures=sees_pictures))
         return queries.transpose(1, 2).contiguous()
 
     def call_module(self, name: str, call: EditedCall) -> Any:
@@ -211,9 +242,9 @@ def _mask_hook(mask_function: Any, local_size: int | None = None, **_: Any) -> A
     return _current().mask(mask_function, local_size)
 
 
-def _current() -> _Pass:
+def _current() -> PackedPass:
     step = current_pass.get()
-    assert isinstance(step, _Pass)
+    assert isinstance(step, PackedPass)
     return step
 
 

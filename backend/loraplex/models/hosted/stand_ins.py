@@ -1,12 +1,12 @@
 """Rewires a transformers model, so that its modules hand their work to the current forward pass.
 
-Each module keeps its class and attributes, which model code may look at. Only its `forward` and its
-matrices are replaced. transformers' code passes no context down, so a variable holds the pass.
+Each module keeps its class and attributes, which model code may look at. Only its `forward` is
+replaced. transformers' code passes no context down, so a variable holds the pass.
 """
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,12 +14,11 @@ import torch
 
 from loraplex.kernels.layout import Linear
 from loraplex.layers.adaptation import ParameterEdit
-from loraplex.layers.embedding import Embedding
 from loraplex.layers.experts import ExpertsLayer
-from loraplex.layers.lm_head import LmHead
 from loraplex.layers.modules import ExpertBank, Module
 from loraplex.layers.rows import Rows
-from loraplex.models.hosted.weights import HostedWeights, LazyWeight
+from loraplex.layers.sharding import Group, Shard
+from loraplex.models.hosted.inventory import has_post_norm
 from loraplex.models.protocol import WeightLoader
 from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
@@ -33,8 +32,8 @@ EditedCall = Callable[[Mapping[str, ParameterEdit]], Any]
 class ForwardPass(Protocol):
     """One call of the transformers model."""
 
-    token_ids: torch.Tensor
     embeddings: torch.Tensor  # [tokens, hidden], with the adapters' changes
+    text_arguments: Mapping[str, Any]  # for the language model inside a multimodal one
 
     def apply(self, layer: RowLayer, *inputs: torch.Tensor) -> torch.Tensor:
         """Calls `layer(rows, *inputs)`, perhaps together with other passes' inputs."""
@@ -50,65 +49,63 @@ current_pass: ContextVar[ForwardPass] = ContextVar("current_pass")
 
 
 @dataclass(frozen=True, eq=False)
-class _LinearLayer:
+class LinearLayer:
     linear: Linear
 
     def __call__(self, rows: Rows, x: torch.Tensor) -> torch.Tensor:
         return rows.linear(x.to(rows.kernels.dtype).contiguous(), self.linear)
 
 
-def rewire(
-    model: Any, spec: ModelSpec, weights: HostedWeights, loader: WeightLoader
-) -> tuple[Embedding, LmHead]:
-    """Packs every matrix and frees the original. The model then runs only inside a pass."""
+@dataclass(frozen=True, eq=False)
+class _SplitLayer:
+    """One rank's part of a linear module."""
+
+    own: LinearLayer
+    module: Module
+    shard: Shard
+    group: Group
+
+    def __call__(self, rows: Rows, x: torch.Tensor) -> torch.Tensor:
+        (axis, _, is_hidden), width = self.module.split, self.module.out_features
+        if axis == "outputs":
+            y = self.own(rows, x)
+            return self.group.gather(y, self.shard.span(width), width) if is_hidden else y
+        x = x[:, self.shard.span(x.shape[1])] if is_hidden else x
+        if x.shape[1] != self.own.linear.in_features:
+            raise InvalidArgumentError(f"the model's tp_plan does not fit {self.module.name}")
+        return self.group.sum(self.own(rows, x))
+
+
+def rewire(model: Any, spec: ModelSpec, loader: WeightLoader) -> None:
+    """Packs every matrix. The model then runs only inside a pass."""
     for module in spec.modules:
         if module.kind == "linear":
-            linear = _pack([module], weights, loader)
-            own = _replace_weight(model, module, weights)
-            own.forward = partial(_linear, _LinearLayer(linear))
+            whole = LinearLayer(loader.linear([module]))
+            is_split = module.split.axis and loader.shard.size > 1
+            layer = _SplitLayer(whole, module, loader.shard, loader.group) if is_split else whole
+            model.get_submodule(module.name).forward = partial(_linear, layer)
     for bank in spec.experts:
-        _rewire_experts(model.get_submodule(bank.name), bank, weights, loader)
+        _rewire_experts(model.get_submodule(bank.name), bank, loader)
     for other in spec.torch_modules:
         own = model.get_submodule(other.name)
         own.forward = partial(_call_module, other.name, own, own.forward)
-
-    embedding, lm_head = loader.embedding_and_head()
-    table = replace(lm_head.linear, weight=embedding.table, scales=None)
-    weights.now_packed([spec.embedding], table)
-    weights.now_packed([spec.head], lm_head.linear)
-    _replace_weight(model, spec.embedding, weights).forward = _embed
-    _replace_weight(model, spec.head, weights).forward = _reach_head
-    return embedding, lm_head
+    model.get_submodule(spec.embedding.name).forward = _embed
+    model.get_submodule(spec.head.name).forward = _reach_head
+    if spec.vision:
+        model.get_decoder().register_forward_pre_hook(_add_text_arguments, with_kwargs=True)
 
 
-def _pack(modules: list[Module], weights: HostedWeights, loader: WeightLoader) -> Linear:
-    linear = loader.linear(modules)
-    weights.now_packed(modules, linear)
-    return linear
-
-
-def _replace_weight(model: Any, module: Module, weights: HostedWeights) -> Any:
-    def read() -> torch.Tensor:
-        return weights.weight(module).T if module.transposed else weights.weight(module)
-
-    own = model.get_submodule(module.name)
-    own._parameters["weight"] = LazyWeight.like(own.weight, read)
-    return own
-
-
-def _rewire_experts(
-    experts: Any, bank: ExpertBank, weights: HostedWeights, loader: WeightLoader
-) -> None:
+def _rewire_experts(experts: Any, bank: ExpertBank, loader: WeightLoader) -> None:
     ups, downs = (
-        [_pack(list(own), weights, loader) for own in bank.by_expert(modules)]
+        loader.kernels.stack([loader.linear(own) for own in bank.by_expert(modules)])
         for modules in (bank.ups, bank.downs)
     )
-    for parameter in bank.parameters:
-        experts._parameters[parameter] = getattr(experts, parameter).to("meta")
-    activate = experts._apply_gate if experts.has_gate else experts.act_fn
-    has_norm = getattr(experts, "has_post_expert_norm", False)
     layer = ExpertsLayer(
-        ups, downs, activate, experts._apply_post_expert_norm if has_norm else None
+        ups,
+        downs,
+        experts._apply_gate if experts.has_gate else experts.act_fn,
+        loader.group if bank.downs[0].split.axis else Group(),
+        experts._apply_post_expert_norm if has_post_norm(experts) else None,
     )
 
     def forward(*inputs: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
@@ -117,19 +114,19 @@ def _rewire_experts(
     experts.forward = forward
 
 
-def _linear(layer: _LinearLayer, x: torch.Tensor) -> torch.Tensor:
+def _linear(layer: RowLayer, x: torch.Tensor) -> torch.Tensor:
     y = current_pass.get().apply(layer, x.reshape(-1, x.shape[-1]))
     return y.view(*x.shape[:-1], -1).to(x.dtype)
 
 
 def _embed(token_ids: torch.Tensor) -> torch.Tensor:
-    step = current_pass.get()
-    if not torch.equal(token_ids.flatten(), step.token_ids):
-        raise InvalidArgumentError(
-            "the model swaps one of these tokens for another, as it does an image's placeholder. "
-            "Leave placeholder tokens out of the prompt"
-        )
-    return step.embeddings.view(*token_ids.shape, -1).clone()
+    """The ids are not looked at. Any that the model swaps for others, `Embedding` has swapped."""
+    embeddings = current_pass.get().embeddings
+    return embeddings.view(*token_ids.shape, embeddings.shape[1]).clone()
+
+
+def _add_text_arguments(_: Any, inputs: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return inputs, {**named, **current_pass.get().text_arguments}
 
 
 def _reach_head(hidden: torch.Tensor) -> torch.Tensor:

@@ -49,7 +49,6 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "partial_rotary_factor": (1,),
     "per_layer_config": ({},),
-    "quantization_config": (),
     "rope_interleaved": (False,),
 }
 

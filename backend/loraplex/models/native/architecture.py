@@ -69,14 +69,13 @@ class Architecture:
 
         declared, final_norm = self._declare()
         loaded: list[ResidualBlock] = []
-        num_caches = 0
+        slots = iter(loader.spec.kv_groups.slots)
         for number, layer in enumerate(self.layers, 1):
             for block in layer:
                 roles = declared[len(loaded)]
-                inner = block.load(loader, roles, self.norm_eps, num_caches)
+                inner = block.load(loader, roles, self.norm_eps, slots)
                 post_norm = norm(roles["post_norm"]) if block.post_norm else None
                 loaded.append(ResidualBlock(norm(roles["norm"]), inner, post_norm))
-                num_caches += block.cache is not None
             log.info("loading weights: layer %d of %d", number, len(self.layers))
 
         embedding, lm_head = loader.embedding_and_head()

@@ -5,7 +5,7 @@ that computes it. The decoder puts the norms and the residual connection around 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,6 +22,7 @@ from loraplex.models.spec import CacheSpec, PagedKV
 
 # By the name of their role in the block. The modules of one role are loaded as one tensor.
 Roles = Mapping[str, Sequence[Module]]
+Slots = Iterator[layout.CacheSlot]  # a block with a paged cache takes the next
 
 
 class Layer(Protocol):
@@ -45,7 +46,7 @@ class Block(ABC):
         """Without the norms around the block."""
 
     @abstractmethod
-    def load(self, loader: WeightLoader, roles: Roles, eps: float, cache_index: int) -> Layer:
+    def load(self, loader: WeightLoader, roles: Roles, eps: float, slots: Slots) -> Layer:
         """`roles` are its `modules`, now with their full names and their targets."""
 
 
@@ -83,7 +84,7 @@ class Attention(Block):
         norms = _slices(self.qk_norms, "head_norm", dim, (queries, keys), by_head, has_bias=False)
         return {"qkv": qkv, "out": out, "qk_norm": norms}
 
-    def load(self, loader: WeightLoader, roles: Roles, eps: float, cache_index: int) -> Layer:
+    def load(self, loader: WeightLoader, roles: Roles, eps: float, slots: Slots) -> Layer:
         slopes = None
         if self.alibi:
             own = self.alibi[loader.shard.span(self.num_heads)]
@@ -94,7 +95,7 @@ class Attention(Block):
             qk_norm=loader.norm(roles["qk_norm"], eps) if self.qk_norms else None,
             rope=self.rope,
             scoring=layout.Attention(self.scale, self.window, self.cap, slopes),
-            cache_index=cache_index,
+            slot=next(slots),
         )
 
 
@@ -112,7 +113,7 @@ class Mlp(Block):
         down = Module(self.down, "linear", self.size, (hidden_size,), Split("inputs"), self.bias)
         return {"up": up, "down": [down]}
 
-    def load(self, loader: WeightLoader, roles: Roles, eps: float, cache_index: int) -> Layer:
+    def load(self, loader: WeightLoader, roles: Roles, eps: float, slots: Slots) -> Layer:
         return MlpLayer(loader.linear(roles["up"]), loader.linear(roles["down"]), self.activation)
 
 

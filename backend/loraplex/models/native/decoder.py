@@ -9,7 +9,7 @@ import torch
 from loraplex.kernels.batching import Batch
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Pool
-from loraplex.layers.adaptation import DeviceAdapter, Feature
+from loraplex.layers.adaptation import DeviceAdapter, Feature, features_of
 from loraplex.layers.context import ForwardContext
 from loraplex.layers.embedding import Embedding
 from loraplex.layers.lm_head import LmHead
@@ -41,9 +41,12 @@ class Decoder:
         context = ForwardContext(self.kernels, batch, self.token_inputs(batch), pool)
         return self.run_layers(context, x)
 
-    def can_replay(self, features: Feature) -> bool:
+    def can_capture(self, features: Feature) -> bool:
+        return True
+
+    def can_replay(self, batch: Batch[DeviceAdapter]) -> bool:
         # An adapter's own q and k norms need torch operations.
-        return Feature.QK_NORMS not in features
+        return Feature.QK_NORMS not in features_of(batch.groups)
 
     def token_inputs(self, batch: Batch[DeviceAdapter]) -> Mapping[Hashable, torch.Tensor]:
         return self.ropes.at(batch.attention.positions)

@@ -65,10 +65,10 @@ def test_a_whole_step_reads_from_the_device_once(variants, monkeypatch, quantize
     rank, checkpoint = load_on_meta(tiny.model, quantize)
     runner, texts = ModelRunner(rank), TextReader(tiny.model, TextRules.read(tiny.model))
     reader = AdapterReader("", rank.spec, [rank.shard], lambda: checkpoint, rank.kernels, texts)
-    runs = [Run([5], 3, [0], None)]
+    runs = [Run([5], 3, [0] * 8, None)]
     for folder in (tiny.adapters / name for name in [*names, "full"]):
         adapter = runner.place(reader.read(folder, Stamp.of(folder)).adaptation, range(500))
-        runs.append(Run([5, 6], 0, [0], adapter))
+        runs.append(Run([5, 6], 0, [0] * 8, adapter))
 
     assert EVERY_KEY.keys() >= set(PENALTIES)
     works, allowed = [], np.ones(rank.spec.vocab_size, bool)

@@ -90,7 +90,8 @@ def test_variants_and_mixes_reach_the_tower(vision_zoo, family):
     tiny = vision_zoo(family)
     whole = {"target_modules": ["down_proj"], "modules_to_save": ["vision_model", "vision_tower"]}
     saved = {"target_modules": ["k_proj"], "modules_to_save": SAVED[family]}
-    names = [tiny.add(*item) for item in (VARIANTS | {"saved": saved, "whole": whole}).items()]
+    own = {"saved": saved, "whole": whole, "conv": {"target_modules": ["patch_embedding"]}}
+    names = [tiny.add(*item) for item in (VARIANTS | own).items()]
     names += ["all:0.5+tower-only:-1+text:1", "all:0.5", None]
     with make_engine(tiny) as engine:
         check_all(engine, tiny, [([A, "fox"], name) for name in names])
@@ -101,7 +102,7 @@ def test_variants_and_mixes_reach_the_tower(vision_zoo, family):
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
-        ("conv", {"target_modules": ["patch_embedding"]}, "only linear modules"),
+        ("table", {"target_modules": ["position_embedding"]}, "only linear modules"),
         ("alora", LINEAR | {"alora_invocation_tokens": [5]}, "no tokens to activate"),
     ],
 )

@@ -56,7 +56,7 @@ def test_no_step_needs_a_variant_that_start_up_left_out(zoo, monkeypatch, quanti
         adapters = [own.place(pool, []) for _ in range(draw.choice([1, 3]))]
         lengths = draw.choice([[1], [1, 1, 1, 2, 17]])
         runs = [
-            Run([0] * n, 0, [0, 0], draw.choice(adapters))
+            Run([0] * n, 0, [0] * 16, draw.choice(adapters))
             for n in draw.choices(lengths, k=draw.choice([1, 2, 16, 33, 129, 600]))
         ]
         runner.run(runs, [list(range(min(len(runs), 256)))], lambda *_: None)

@@ -69,7 +69,8 @@ def _skeleton(config: Any) -> Any:
 
 
 def _describe(model: Any, parts: Collection[str]) -> Vision:
-    modules: list[TorchModule] = []
+    own = model.named_parameters(recurse=False)  # such as LLaVA-NeXT's image_newline
+    modules = [TorchModule(PREFIX + name, False, {"": tuple(p.shape)}) for name, p in own]
     for part in parts:
         for path, module in getattr(model, part).named_modules(prefix=PREFIX + part):
             shapes = {name: tuple(p.shape) for name, p in module.named_parameters(recurse=False)}

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from loraplex.kernels import layout
 from loraplex.kernels.layout import Attention, AttentionBatch
-from loraplex.kernels.triton import fp8
+from loraplex.kernels.triton import narrow_floats
 
 _PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 _QUERY_BLOCK_SIZE = tl.constexpr(layout.QUERY_BLOCK_SIZE)
@@ -81,7 +81,7 @@ def _attend(
         keys = tl.load(kv + slot[:, None] + channels, filled, 0.0)
         values = tl.load(kv + kv_heads * _PAGE_TOKENS * dim + slot[:, None] + channels, filled, 0.0)
         if kv.dtype.element_ty == tl.uint8:
-            keys, values = fp8.widen(keys), fp8.widen(values)
+            keys, values = narrow_floats.from_fp8(keys), narrow_floats.from_fp8(values)
         keys, values = keys.to(q.dtype), values.to(q.dtype)
         scores = scale * tl.dot(q, tl.trans(keys), input_precision="ieee")
         if cap > 0:
@@ -158,7 +158,7 @@ def attention(
         parts = queries.new_empty((num_tokens, num_heads, splits, dim), dtype=torch.float32)
         log_totals = parts.new_empty(parts.shape[:-1])
     _attend[num_query_blocks, kv_heads, splits](
-        *(parts, log_totals, queries, fp8.as_bytes(kv), query_blocks, batch.pages),
+        *(parts, log_totals, queries, narrow_floats.as_bytes(kv), query_blocks, batch.pages),
         *(form.slopes, form.sinks, form.scale * _LOG2_E, form.window or 2**31 - 1),
         *(kv.stride(0), kv_heads, group, dim, (form.cap or 0) * _LOG2_E, form.sees_pictures),
         *(block_m, block_n, block_d),

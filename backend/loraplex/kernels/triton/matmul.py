@@ -9,7 +9,7 @@ import triton.language as tl
 
 from loraplex.kernels import layout
 from loraplex.kernels.layout import Code, Experts, Linear
-from loraplex.kernels.triton import fp8
+from loraplex.kernels.triton import narrow_floats
 
 _NIBBLE, _FP8 = tl.constexpr(int(Code.NIBBLE)), tl.constexpr(int(Code.FP8))
 _NO_COLUMN = tl.constexpr(layout.NO_COLUMN)
@@ -39,7 +39,9 @@ def _decode(
         nibbles = (pairs.to(tl.int32) >> (k % 2 * 4)) & 15
         result = nibbles.to(tl.float32) if values is None else tl.load(values + nibbles)
     elif code == _FP8:
-        result = fp8.widen(tl.load(weight + columns * depth + k, inside, 0))
+        result = narrow_floats.from_fp8(tl.load(weight + columns * depth + k, inside, 0)).to(
+            tl.float32
+        )
     else:
         result = tl.load(weight + columns * depth + k, inside, 0).to(tl.int8).to(tl.float32)
     at = columns * tl.cdiv(depth, group_size) + k // group_size
@@ -49,7 +51,7 @@ def _decode(
         offset = tl.load(offsets + at, inside, 0.0).to(tl.float32)
         result += offset * scale if scaled_offsets else offset
     if rounding is not None:
-        result = result.to(rounding, fp_downcast_rounding="rtne")
+        result = narrow_floats.round_to(result, rounding)
     return result
 
 

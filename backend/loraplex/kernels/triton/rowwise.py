@@ -6,7 +6,7 @@ import triton.language as tl
 
 from loraplex.kernels import layout
 from loraplex.kernels.layout import Activation, AttentionBatch, Norm
-from loraplex.kernels.triton import fp8
+from loraplex.kernels.triton import narrow_floats
 
 _PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 _NO_SLOT = tl.constexpr(layout.NO_SLOT)
@@ -118,7 +118,10 @@ def _rotate_and_store(
     stored = page + ((head - heads) * _PAGE_TOKENS + slot % _PAGE_TOKENS) * 2 * half + channels
     kept = inside & (head >= tl.where(slot == _NO_SLOT, heads + 2 * kv_heads, heads))
     if kv.dtype.element_ty == tl.uint8:
-        new_first, new_second = fp8.narrow(new_first), fp8.narrow(new_second)
+        new_first, new_second = narrow_floats.to_fp8(new_first), narrow_floats.to_fp8(new_second)
+    elif kv.dtype.element_ty != qkv.dtype.element_ty:
+        new_first = narrow_floats.round_to(new_first, kv.dtype.element_ty)
+        new_second = narrow_floats.round_to(new_second, kv.dtype.element_ty)
     tl.store(stored, new_first, kept)
     tl.store(stored + half, new_second, kept)
 
@@ -137,7 +140,7 @@ def rotate_and_store(
     heads = all_heads - 2 * kv_heads
     queries = qkv.new_empty((len(qkv), heads, dim))
     _rotate_and_store[len(qkv), triton.cdiv(all_heads, block_h)](
-        *(queries, qkv, rope, qk_norm, fp8.as_bytes(kv), batch.slots[batch.group], eps),
+        *(queries, qkv, rope, qk_norm, narrow_floats.as_bytes(kv), batch.slots[batch.group], eps),
         *(kv.stride(0), heads, kv_heads, dim // 2, block_h, triton.next_power_of_2(dim // 2)),
     )
     return queries

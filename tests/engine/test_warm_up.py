@@ -17,8 +17,9 @@ from tests.support.engines import load_on_meta
 
 def variant_of(kernel, args, options):
     """What Triton-lang looks at to decide whether a launch needs another compilation."""
-    general = getattr(kernel, "do_not_specialize", None) or getattr(kernel, "kwargs", {}).get(
-        "do_not_specialize"
+    general, unaligned = (
+        getattr(kernel, key, None) or getattr(kernel, "kwargs", {}).get(key) or ()
+        for key in ("do_not_specialize", "do_not_specialize_on_alignment")
     )
     facts = [kernel.fn.__name__, *sorted(options.items())]
     for parameter, value in zip(
@@ -27,8 +28,9 @@ def variant_of(kernel, args, options):
         if parameter.annotation is tl.constexpr or value is None:
             facts.append(value)
         elif isinstance(value, torch.Tensor):
-            facts.append((value.dtype, value.storage_offset() * value.itemsize % 16 == 0))
-        elif isinstance(value, int) and parameter.name not in (general or ()):
+            is_aligned = value.storage_offset() * value.itemsize % 16 == 0
+            facts.append((value.dtype, is_aligned or parameter.name in unaligned))
+        elif isinstance(value, int) and parameter.name not in general:
             facts.append((value == 1, value % 16 == 0))
     return tuple(facts)
 

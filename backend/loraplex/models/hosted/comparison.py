@@ -63,6 +63,27 @@ class Comparison:
 
         All ranks call it together, and get the same error. Each forward pass is inside `around`.
         """
+        hidden, states = self._run(model, spec, steps, around)
+        return self._agreed(relative_error(hidden, self._expected)), states
+
+    def noise(self, model: Model, spec: ModelSpec) -> float:
+        """How far the hidden states move when the embeddings change in their last place."""
+        nudges = (1, 1 + torch.finfo(self._kernels.dtype).eps)
+        first, second = (self._run(model, spec, WHOLE, nullcontext(), x)[0] for x in nudges)
+        return self._agreed(relative_error(first, second))
+
+    def _agreed(self, error: float) -> float:
+        total = self._loader.group.sum(torch.tensor([error], device=self._kernels.device))
+        return float(total) / self._loader.shard.size
+
+    def _run(
+        self,
+        model: Model,
+        spec: ModelSpec,
+        steps: Steps,
+        around: AbstractContextManager[Any],
+        nudge: float = 1,
+    ) -> tuple[torch.Tensor, list[Any]]:
         kernels, shard, windows = self._kernels, self._loader.shard, spec.kv_groups.windows
         page = spec.page_shape(shard, kernels.dtype)  # since a narrower cache rounds on purpose
         deltas = {own.target: shard.cut_lora(own, delta) for own, delta in self._deltas.items()}
@@ -80,14 +101,12 @@ class Comparison:
                 token_ids = self._token_ids[i][start : start + count]
                 runs += [Run(token_ids, start, pages, adapters[i], state=states[i])] * (count > 0)
             batch = build_batch(runs, kernels, spec.attention_on(shard).group_size, None, windows)
-            x = model.embedding.forward(batch)
+            x = model.embedding.forward(batch) * nudge
             with around:
                 x = model.forward(x, batch, pool)
             for own, hidden in zip(results, x.split(list(counts)), strict=True):
                 own.append(hidden.cpu())
-        error = relative_error(torch.cat([*results[0], *results[1]]), self._expected)
-        total = self._loader.group.sum(torch.tensor([error], device=kernels.device))
-        return float(total) / shard.size, states
+        return torch.cat([*results[0], *results[1]]), states
 
     def _draw_tokens(self, model: Any, spec: ModelSpec, count: int) -> list[int]:
         """None that the config names, since models treat padding and placeholders apart."""

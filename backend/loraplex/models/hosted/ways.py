@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 # Whole sequences differ from the plain pass only by rounding, which some models amplify. Their
 # error may be so many times the kernels' own tolerance, and a faster way's so many times theirs.
 _AMPLIFIED, _MARGIN = 25, 4
+# One that amplifies more, as Pythia's huge attention scores do, is held to its own noise, up to:
+_MOST = 0.01
 
 
 @dataclass
@@ -36,10 +38,11 @@ class Ways:
     lm_head: LmHead
 
     def choose(self) -> Built:
+        plainest, least = self._in_mode(MODES[-1]), TOLERANCE[self.lm_head.kernels.dtype]
         with refusing("the model fails on Loraplex's layers"):
-            rounding, _ = self.comparison.error(self._in_mode(MODES[-1]), self.spec, WHOLE)
-        least = TOLERANCE[self.lm_head.kernels.dtype]
-        if rounding > _AMPLIFIED * least:
+            rounding, _ = self.comparison.error(plainest, self.spec, WHOLE)
+            noise = self.comparison.noise(plainest, self.spec) if rounding > least else 0
+        if rounding > max(_AMPLIFIED * least, min(_MARGIN * noise, _MOST)):
             raise InvalidArgumentError(
                 f"the model's answers change by {rounding:.2g} on Loraplex's layers"
             )

@@ -6,7 +6,7 @@ BIN := .venv/bin
 
 .PHONY: setup demo lint compiled test test-fast test-sweep test-models
 .PHONY: bench bench-adapters bench-admission bench-memory bench-images
-.PHONY: bench-hosted bench-quantized bench-gateway bench-operations soak fuzz load-tools
+.PHONY: bench-classifiers bench-hosted bench-quantized bench-gateway bench-operations soak fuzz load-tools
 .PHONY: bench-reuse bench-latency bench-scaling bench-perplexity perf-analyzer install-check gpu-check
 
 setup: .venv/installed
@@ -65,6 +65,9 @@ bench-hosted: setup
 bench-quantized: setup
 	$(BIN)/python -m benchmarks.quantized $(ARGS)
 
+bench-classifiers: setup
+	$(BIN)/python -m benchmarks.classifiers $(ARGS)
+
 bench-gateway: setup
 	$(BIN)/python -m benchmarks.gateway
 
@@ -118,7 +121,7 @@ gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU")'
 	OMP_WAIT_POLICY=passive OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -q tests/kernels tests/engine \
-		--ignore tests/kernels/test_targets.py \
+		--ignore tests/kernels/test_targets.py --ignore tests/engine/test_embeddings.py \
 		$$($(GPU_PYTHON) -c 'import xdist; print("-n auto --maxprocesses 14")' 2>/dev/null)
 	$(GPU_PYTHON) -m benchmarks.gpu_kernels
 	$(GPU_PYTHON) -m benchmarks.gpu_engine

@@ -9,18 +9,20 @@ from loraplex_client.errors import (
     UnavailableError,
     UnreachableError,
 )
-from loraplex_client.results import Completion
+from loraplex_client.results import Classification, Completion, Prediction
 from loraplex_client.sync import Client, Stream
 
 __all__ = [
     "AsyncClient",
     "AsyncStream",
+    "Classification",
     "Client",
     "Completion",
     "InvalidArgumentError",
     "LoraplexError",
     "NotFoundError",
     "OverloadedError",
+    "Prediction",
     "Stream",
     "UnavailableError",
     "UnreachableError",

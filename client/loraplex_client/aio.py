@@ -11,10 +11,12 @@ from loraplex_client.grpc_transport import AsyncGrpcTransport
 from loraplex_client.http_transport import AsyncHttpTransport
 from loraplex_client.inputs import Prompt, Tools, Written
 from loraplex_client.results import (
+    Classification,
     Completion,
     StreamReader,
     Tensors,
     only_response,
+    read_classification,
     read_completions,
 )
 
@@ -74,6 +76,18 @@ class AsyncClient:
     def stream(self, prompt: Prompt, adapter: str | None = None, **options: Any) -> AsyncStream:
         request = inputs.generation_inputs(prompt, adapter, True, **options)
         return AsyncStream(self._transport.call(request), inputs.count_samples(options))
+
+    async def classify(
+        self, prompt: Prompt, adapter: str | None = None, **options: Any
+    ) -> Classification:
+        request = inputs.reading_inputs("classify", prompt, adapter, **options)
+        return read_classification(await self._ask(request))
+
+    async def embed(
+        self, prompt: Prompt, adapter: str | None = None, **options: Any
+    ) -> list[float]:
+        request = inputs.reading_inputs("embed", prompt, adapter, **options)
+        return (await self._ask(request))["embedding"]
 
     async def adapters(self) -> list[dict[str, Any]]:
         return (await self._control(inputs.control_inputs("adapters")))["adapters"]

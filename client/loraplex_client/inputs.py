@@ -60,6 +60,18 @@ def generation_inputs(
     return inputs
 
 
+def reading_inputs(
+    task: str, prompt: Prompt, adapter: str | None, /, pair: str | None = None, **options: Any
+) -> Inputs:
+    """For the tasks that generate nothing."""
+    inputs = generation_inputs(prompt, adapter, False, **options) | {"task": task}
+    if pair is not None and (
+        not isinstance(pair, str) or pair.encode(errors="ignore").decode() != pair
+    ):
+        raise InvalidArgumentError("pair must be a string of valid UTF-8")
+    return inputs if pair is None else inputs | {"text_pair": pair}
+
+
 def without_bytes(inputs: Inputs) -> Inputs:
     """For JSON, in which a chunk's bytes must be base64."""
     if "chunks" not in inputs:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from loraplex_client.errors import UnreachableError
+from loraplex_client.errors import InvalidArgumentError, UnreachableError
 
 # A response's tensors by name, each flattened, with strings decoded.
 Tensors = Mapping[str, list[Any]]
@@ -28,6 +28,53 @@ class Completion:
     adapter_digest: str
     num_input_tokens: int
     num_cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A classifier's verdict on a text, or on one token."""
+
+    label: str  # the likeliest
+    probs: list[float]
+    logits: list[float]  # a reward model's score is its one logit
+    span: tuple[int, int] | None = None  # a token's characters in its text
+
+
+@dataclass(frozen=True)
+class Classification:
+    labels: list[str]  # of all the classes
+    rows: list[Prediction]  # one, or one for each token
+    adapter_digest: str
+    num_input_tokens: int
+
+    @property
+    def label(self) -> str:
+        return self._only.label
+
+    @property
+    def probs(self) -> list[float]:
+        return self._only.probs
+
+    @property
+    def logits(self) -> list[float]:
+        return self._only.logits
+
+    @property
+    def _only(self) -> Prediction:
+        if self.rows[0].span is not None:
+            raise InvalidArgumentError("this adapter classifies each token: read `rows`")
+        return self.rows[0]
+
+
+def read_classification(tensors: Tensors) -> Classification:
+    labels, offsets, rows = tensors["labels"], tensors.get("offsets"), []
+    for row, start in enumerate(range(0, len(tensors["logits"]), len(labels))):
+        logits, probs = (tensors[name][start : start + len(labels)] for name in ("logits", "probs"))
+        span = (offsets[2 * row], offsets[2 * row + 1]) if offsets else None
+        rows.append(Prediction(labels[logits.index(max(logits))], probs, logits, span))
+    return Classification(
+        labels, rows, tensors["adapter_digest"][0], tensors["num_input_tokens"][0]
+    )
 
 
 def only_response(responses: list[Tensors]) -> Tensors:

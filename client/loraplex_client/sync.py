@@ -11,10 +11,12 @@ from loraplex_client.grpc_transport import GrpcTransport
 from loraplex_client.http_transport import HttpTransport
 from loraplex_client.inputs import Prompt, Tools, Written
 from loraplex_client.results import (
+    Classification,
     Completion,
     StreamReader,
     Tensors,
     only_response,
+    read_classification,
     read_completions,
 )
 
@@ -83,6 +85,18 @@ class Client:
     def stream(self, prompt: Prompt, adapter: str | None = None, **options: Any) -> Stream:
         request = inputs.generation_inputs(prompt, adapter, True, **options)
         return Stream(self._transport.call(request), inputs.count_samples(options))
+
+    def classify(
+        self, prompt: Prompt, adapter: str | None = None, **options: Any
+    ) -> Classification:
+        """The options are `pair`, a second text, and `truncate`, `timeout_s` and `cache_salt`."""
+        return read_classification(
+            self._ask(inputs.reading_inputs("classify", prompt, adapter, **options))
+        )
+
+    def embed(self, prompt: Prompt, adapter: str | None = None, **options: Any) -> list[float]:
+        """The options are `prompt_name`, `dimensions`, `truncate`, `timeout_s` and `cache_salt`."""
+        return self._ask(inputs.reading_inputs("embed", prompt, adapter, **options))["embedding"]
 
     def adapters(self) -> list[dict[str, Any]]:
         return self._control(inputs.control_inputs("adapters"))["adapters"]

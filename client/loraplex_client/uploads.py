@@ -25,7 +25,9 @@ _FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "generation_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
     *("preprocessor_config.json", "processor_config.json"),
-    "config_sentence_transformers.json",  # by which the engine knows, and refuses, an embedder
+    *("spiece.model", "vocab.txt", "config.json", "config_sentence_transformers.json"),
+    *("modules.json", "sentence_bert_config.json", "1_Pooling/config.json"),
+    *(f"{n}_Dense/{name}" for n in (2, 3, 4) for name in ("config.json", "model.safetensors")),
 )
 
 

@@ -11,6 +11,7 @@ from triton.runtime import KernelInterface
 
 from loraplex.adapters.peft.files import Stamp
 from loraplex.adapters.peft.reader import AdapterReader
+from loraplex.adapters.peft.readouts import ReadoutReader
 from loraplex.adapters.peft.text import TextReader
 from loraplex.kernels.batching import Run
 from loraplex.runner.heads import NextToken, PromptScores
@@ -64,7 +65,9 @@ def test_a_whole_step_reads_from_the_device_once(variants, monkeypatch, quantize
     tiny = variants("gemma3", names)
     rank, checkpoint = load_on_meta(tiny.model, quantize)
     runner, texts = ModelRunner(rank), TextReader(tiny.model, TextRules.read(tiny.model))
-    reader = AdapterReader("", rank.spec, [rank.shard], lambda: checkpoint, rank.kernels, texts)
+    heads = ReadoutReader(tiny.model, rank.spec, lambda: checkpoint)
+    parts = (rank.spec, [rank.shard], lambda: checkpoint, rank.kernels, texts, heads)
+    reader = AdapterReader("", *parts)
     runs = [Run([5], 3, [0] * 8, None)]
     for folder in (tiny.adapters / name for name in [*names, "full"]):
         adapter = runner.place(reader.read(folder, Stamp.of(folder)).adaptation, range(500))

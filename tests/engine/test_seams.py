@@ -58,10 +58,7 @@ class OutputScaling(Method):
     """IA3, where it has no feedforward_modules and its targets have no bias."""
 
     KEY_ENDINGS = (("ia3_l", "gain"),)
-
-    @classmethod
-    def from_options(cls, options):
-        return cls()
+    IGNORED = ("init_ia3_weights",)
 
     def take_gain(self, saved, module, delta, base):
         return saved.require(module, "gain", module.out_features, 1)[:, 0].float()
@@ -126,4 +123,4 @@ def test_a_spec_follows_its_blocks(tiny):
     assert spec.page_shape(spec.shards(1)[0], torch.float32).num_layers == 1
     names = [module.name for module in spec.projections]
     assert (len(names), names[0]) == (10, "model.layers.0.mlp.gate_proj")
-    assert [module.target for module in spec.targets] == list(range(len(spec.all_modules)))
+    assert [module.target for module in spec.targets] == list(range(len(spec.targets)))

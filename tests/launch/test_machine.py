@@ -75,7 +75,13 @@ def test_a_gpu_that_is_hidden_or_absent_is_no_warning(idle_gpu, monkeypatch, cap
 
 
 def running(name="loraplex", device="auto", ranks=("cpu",), listed=(), **info):
-    info = {"device": ranks[0], "dtype": "float32", "quantize": None, "model_impl": "native"} | info
+    info = {
+        "device": ranks[0],
+        "dtype": "float32",
+        "quantize": None,
+        "model_impl": "native",
+        "tasks": ["generate"],
+    } | info
     info["ranks"] = [{"device": rank} for rank in ranks]
     config = {"instance_group": [{"gpus": listed}]}
     return ready.Running.of(TritonModel(Settings("m"), name, device), info, config)

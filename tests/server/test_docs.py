@@ -1,4 +1,4 @@
-"""The snippets of the README and of the OpenAI page, as they are written but for the ports."""
+"""The snippets of the README and the gateway's pages, as they are written but for the ports."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.server import LORAPLEX, Server
 
-PAGES = {name: Path(name).read_text() for name in ("README.md", "docs/openai.md")}
+PAGES = {name: Path(name).read_text() for name in ("README.md", "docs/openai.md", "docs/tasks.md")}
 COMMANDS = [
     x
     for page in PAGES.values()
@@ -30,6 +30,7 @@ def documented():
 
 def run(server, command, text):
     text = text.replace("localhost:9000", f"127.0.0.1:{server.openai_port}")
+    text = text.replace("localhost:8001", f"127.0.0.1:{server.grpc_port}")
     done = subprocess.run([*command, text], env=ENV, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stdout.strip()
@@ -50,7 +51,7 @@ def test_commands(documented, line):
     )
 
 
-@pytest.mark.parametrize("program", PROGRAMS, ids=PAGES)
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program[:30])
 def test_programs(documented, program):
     run(documented, [sys.executable, "-c"], program)
 

@@ -13,6 +13,7 @@ from loraplex.adapters.cache.host_cache import HostCache
 from loraplex.adapters.cache.loader import AdapterLoader
 from loraplex.adapters.cache.resolver import AdapterResolver
 from loraplex.adapters.peft.reader import AdapterReader
+from loraplex.adapters.peft.readouts import ReadoutReader
 from loraplex.adapters.peft.text import TextReader
 from loraplex.engine.adapter_check import AdapterCheck
 from loraplex.engine.cost_meter import costs_of
@@ -76,7 +77,8 @@ def assemble(
     runner = _load(plan, folder, checkpoint)
     kernels, spec = runner.rank.kernels, runner.rank.spec
     if spec.state and (settings.prefix_cache == "on" or settings.draft_tokens):
-        log.warning("the prefix cache and drafts are off, because the model runs by sequence")
+        if spec.kind == "decoder":
+            log.warning("the prefix cache and drafts are off, because the model runs by sequence")
         settings = replace(settings, prefix_cache="off", draft_tokens=None)
 
     reader = AdapterReader(
@@ -86,6 +88,7 @@ def assemble(
         lambda: runner.rank.base,
         kernels,
         TextReader(folder, text),
+        ReadoutReader(folder, spec, lambda: runner.rank.base),
         runner.adopt,
         settings.max_adapter_bytes,
         settings.quantize,
@@ -104,7 +107,17 @@ def assemble(
         *(spec.context_length, runner.num_pages, page_bytes),
         *(scheduler.layout, scheduler.max_batch_tokens, state_pages),
     )
-    intake = Intake(settings, capacity, spec, text, adapters, encoder, kernels, plan.threads)
+    intake = Intake(
+        settings,
+        capacity,
+        spec,
+        text,
+        reader.readouts.base_tasks,
+        adapters,
+        encoder,
+        kernels,
+        plan.threads,
+    )
     method = scheme.method if (scheme := checkpoint.stored.scheme) else None
     return Assembly(settings, spec, runner, intake, scheduler, plan.threads, method)
 

@@ -83,6 +83,7 @@ class Inspector:
             "model_impl": parts.spec.implementation,
             "context_length": parts.spec.context_length,
             "vocab_size": parts.spec.vocab_size,
+            "tasks": list(parts.intake.tasks),
             "has_chat_template": text.can_chat,
             "takes_images": encoder is not None,
             "image_placeholder": processor.placeholder if processor else None,

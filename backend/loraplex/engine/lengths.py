@@ -12,13 +12,16 @@ from loraplex.sampling.params import Refusal
 class Lengths:
     """Every count is of generated tokens."""
 
-    def __init__(self, prepared: PreparedRequest, stop_ids: Collection[int]) -> None:
-        params, prompt_length = prepared.params, len(prepared.prompt)
+    def __init__(
+        self, prepared: PreparedRequest, prompt_length: int, stop_ids: Collection[int]
+    ) -> None:
+        """`prompt_length` is as `generate` counts it."""
+        params = prepared.params
         self._params, self._prompt_length, self._stop_ids = params, prompt_length, stop_ids
         self._eos_ids = () if params.ignore_eos else prepared.eos_ids
-        self._least = _configured(prepared, "min") or 0
+        self._least = _configured(prepared, prompt_length, "min") or 0
         self.limit = params.max_tokens or 1
-        if (most := _configured(prepared, "max")) is not None:
+        if (most := _configured(prepared, prompt_length, "max")) is not None:
             if most < 1:
                 raise InvalidArgumentError(
                     f"generation_config.json: max_length is {params.max_length}, and the prompt "
@@ -49,12 +52,12 @@ class Lengths:
         return is_late and count >= self._params.min_tokens
 
 
-def _configured(prepared: PreparedRequest, bound: str) -> int | None:
+def _configured(prepared: PreparedRequest, prompt_length: int, bound: str) -> int | None:
     """The file's "min" or "max", unless the request has its own. As in `generate`, a count of new
     tokens wins over a length, which includes the prompt."""
     if prepared.request.sampling.get(f"{bound}_tokens") is not None:
         return None
-    for key, before in ((f"{bound}_new_tokens", 0), (f"{bound}_length", len(prepared.prompt))):
+    for key, before in ((f"{bound}_new_tokens", 0), (f"{bound}_length", prompt_length)):
         if isinstance(value := getattr(prepared.params, key), Refusal):
             raise InvalidArgumentError(value.message)
         if value is not None:

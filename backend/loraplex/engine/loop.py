@@ -24,11 +24,13 @@ import torch
 from loraplex.adapters.selection import Selection
 from loraplex.engine.assembly import assemble
 from loraplex.engine.backlog import Backlog
+from loraplex.engine.computation import Computation
 from loraplex.engine.cost_meter import CostMeter
 from loraplex.engine.inspector import Inspector
 from loraplex.engine.mailboxes import Mailbox, Mailboxes
 from loraplex.engine.outputs import Update
 from loraplex.engine.queue_limiter import QueueLimiter
+from loraplex.engine.reading import Reading
 from loraplex.engine.request_state import RequestState
 from loraplex.engine.resident_adapters import ResidentAdapters, needs_of
 from loraplex.engine.sample import Sample
@@ -84,7 +86,7 @@ class EngineLoop:
     def __init__(self, settings: Settings, device: str, sharers: int) -> None:
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._states: dict[Request, RequestState] = {}
-        self._samples: dict[Sequence, Sample] = {}  # those in the scheduler
+        self._samples: dict[Sequence, Computation] = {}  # those in the scheduler
         self._next_deadline = math.inf
         parts = assemble(
             settings,
@@ -218,7 +220,10 @@ class EngineLoop:
     def _start_sample(self, state: RequestState, index: int) -> None:
         if index == len(state.samples):
             try:
-                state.samples.append(Sample(state.prepared, index, self._settings, state.tenant))
+                prepared, more = state.prepared, (self._settings, state.tenant)
+                state.samples.append(
+                    Reading(prepared, *more) if prepared.readout else Sample(prepared, index, *more)
+                )
             except Exception as error:  # it decodes with a tokenizer that an adapter may bring
                 self._fail(state, error)
                 return
@@ -275,7 +280,7 @@ class EngineLoop:
                 step.collect()
         return works
 
-    def _advance(self, sample: Sample, item: ScheduledTokens, works: list[Work]) -> None:
+    def _advance(self, sample: Computation, item: ScheduledTokens, works: list[Work]) -> None:
         state, num_before = self._states[sample.prepared.request], sample.num_generated
         if not all(work.is_finite for work in works[: len(works) - len(item.draft)]):
             self._scheduler.distrust(item, wholly=True)
@@ -291,7 +296,7 @@ class EngineLoop:
             self._scheduler.accept(item.sequence, num_right)
         self._stats.drafted_tokens += len(item.draft)
         self._stats.accepted_tokens += num_right
-        if sample.num_generated > num_before:
+        if sample.num_generated > num_before or sample.finished:
             self._emit(state, sample)
 
     def _pin(self, selection: Selection) -> None:
@@ -303,7 +308,7 @@ class EngineLoop:
         self._residents.get(selection, pages.hold(needs))
         pages.release(needs)
 
-    def _emit(self, state: RequestState, sample: Sample) -> None:
+    def _emit(self, state: RequestState, sample: Computation) -> None:
         if state.first_token is None:
             state.first_token = time.monotonic()
             self._limiter.spare(state.request)
@@ -334,6 +339,6 @@ class EngineLoop:
             self._retire(sample)
         self._intake.release(state.lease)
 
-    def _retire(self, sample: Sample) -> None:
+    def _retire(self, sample: Computation) -> None:
         if self._samples.pop(sample.sequence, None):
             self._scheduler.remove(sample.sequence)

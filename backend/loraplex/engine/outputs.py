@@ -27,6 +27,12 @@ class Output:
     logprobs: list[Alternatives] | None = None
     prompt_logprobs: list[Alternatives | None] | None = None  # the first token has none
     finish_reason: str | None = None
+    embedding: list[float] | None = None
+    # A classifier's: one row, or one for each token, with a column for each of the labels.
+    logits: list[list[float]] | None = None
+    probs: list[list[float]] | None = None
+    labels: list[str] | None = None
+    offsets: list[tuple[int, int]] | None = None  # each token's characters, if it has a row
 
     def extend(self, later: "Output") -> None:
         self.text += later.text

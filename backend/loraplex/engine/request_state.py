@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 
 from loraplex.adapters.cache.leases import Lease
+from loraplex.engine.computation import Computation
 from loraplex.engine.mailboxes import Mailbox
-from loraplex.engine.sample import Sample
 from loraplex.engine.stats import Ended
 from loraplex.inputs.prepared import PreparedRequest
 from loraplex.inputs.request import Request
@@ -23,7 +23,7 @@ class RequestState:
     first_token: float | None = None
     lease: Lease = field(default_factory=Lease)
     prepared: PreparedRequest = field(init=False, repr=False)  # set before it enters the backlog
-    samples: list[Sample] = field(default_factory=list)  # made as it leaves the backlog
+    samples: list[Computation] = field(default_factory=list)  # made as it leaves the backlog
     num_scheduled: int = 0  # the samples that have left
     num_finished: int = 0
     is_long: bool = False  # it has outgrown the usual answer
@@ -43,8 +43,8 @@ class RequestState:
         return Ended(
             adapters=prepared.adapter_names,
             outcome=outcome,
-            prompt_tokens=0 if cached is None else len(prepared.prompt),
-            cached_tokens=cached or 0,
+            prompt_tokens=0 if cached is None else prepared.num_input_tokens,
+            cached_tokens=self.samples[0].num_cached,
             output_tokens=sum(counts),
             first_token=first and first - self.arrival,
             between_tokens=gap,

@@ -2,14 +2,15 @@
 
 import secrets
 
+import numpy as np
+
+from loraplex.engine.computation import Computation
 from loraplex.engine.drafts import Drafter
 from loraplex.engine.lengths import Lengths
 from loraplex.engine.outputs import Alternatives, Output
-from loraplex.engine.resident_adapters import ResidentAdapters, needs_of
-from loraplex.inputs.pictures import spans_within
+from loraplex.engine.resident_adapters import ResidentAdapters
 from loraplex.inputs.prepared import PreparedRequest
 from loraplex.kernels.batching import Run
-from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.layers.adaptation import DeviceAdapter
 from loraplex.runner.heads import Candidate, Head, NextToken, PromptScores
 from loraplex.runner.step import Work
@@ -18,33 +19,30 @@ from loraplex.runtime.settings import Settings
 from loraplex.sampling.draw import Draw, History
 from loraplex.sampling.penalties import is_banned
 from loraplex.scheduling.fairness import Tenant
-from loraplex.scheduling.prefixes import PrefixKeys
-from loraplex.scheduling.scheduler import ScheduledTokens, Sequence
+from loraplex.scheduling.scheduler import ScheduledTokens
 from loraplex.text.answer_text import AnswerText
 
 
-class Sample:
+class Sample(Computation):
     def __init__(
         self, prepared: PreparedRequest, index: int, settings: Settings, tenant: Tenant
     ) -> None:
+        super().__init__(prepared, index, tenant)
         request, params, tokenizer = prepared.request, prepared.params, prepared.tokenizer
-        self.prepared = prepared
-        self.sequence = Sequence(
-            list(prepared.prompt), needs_of(prepared.selection), request, request.stream, tenant
-        )
-        self.sequence.pictures = prepared.pictures
-        self.finished = False
-        self._index = index
-        self._digest = prepared.selection.digest if prepared.selection else ""
-        self._runs: list[Run[DeviceAdapter]] = []  # kept, because that keeps their mixes alive
+        # What `generate` has as input_ids: no virtual tokens, and none of an encoder's.
+        self._seen = self.sequence.token_ids
+        if first := prepared.source_length or prepared.num_virtual:
+            self._seen = self._seen[first:]
+        self._prompt_length = len(self._seen)
+        self._source = np.array(prepared.own_prompt) if prepared.source_length else None
         self._tokenizer = tokenizer
         self._seed = f"{secrets.randbits(64) if params.seed is None else params.seed}:{index}"
         self._stop_ids = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos and not prepared.guide else prepared.eos_ids
         )
-        self._lengths = Lengths(prepared, self._stop_ids)
+        self._lengths = Lengths(prepared, self._prompt_length, self._stop_ids)
         self._history = History()
-        self._text = AnswerText(tokenizer, params, prepared.prompt)
+        self._text = AnswerText(tokenizer, params, () if prepared.source_length else self._seen[:])
         self._guide = prepared.guide and prepared.guide.copy()
         self._drafter = None
         if settings.draft_tokens and not self._guide:
@@ -52,52 +50,22 @@ class Sample:
         self._output = self._new_output()
         self._texts: list[str] = []  # of that output. Adding to a string would copy it each time
         if request.echo:
-            self._texts.append(request.text or tokenizer.decode(prepared.prompt, special=True))
+            self._texts.append(request.text or tokenizer.decode(prepared.own_prompt, special=True))
         # The samples share their prompt, so only the first scores it.
         if params.prompt_logprobs is not None and index == 0:
             self._output.prompt_logprobs = [None]
         elif settings.prefix_cache == "on":  # a cached page has no logits to score the prompt by
-            marks = [(0, params.cache_salt), *prepared.picture_marks]
-            marks += prepared.selection.marks(prepared.active_from) if prepared.selection else []
-            self.sequence.keys = PrefixKeys(PAGE_TOKENS, marks)
-
-    @property
-    def num_generated(self) -> int:
-        return len(self.sequence.token_ids) - len(self.prepared.prompt)
+            self._use_prefix_cache()
 
     def works(self, item: ScheduledTokens, residents: ResidentAdapters) -> list[Work]:
-        """Returns what the runner must compute for the scheduled tokens.
-
-        That is one run, or two if an activated LoRA begins among them. Each token of a draft adds
-        a run, whose next token is sampled as if the draft were right up to there.
-        """
-        selection, active_from = self.prepared.selection, self.prepared.active_from
-        switch = item.end if active_from is None else min(max(active_from, item.start), item.end)
-        runs, token_ids = [], self.sequence.token_ids
-        for start, end, active in ((item.start, switch, False), (switch, item.end, True)):
-            if start < end:
-                pages = item.adapter_pages
-                adapter = residents.get(selection, pages, active=active) if selection else None
-                runs.append(self._run(token_ids[start:end], start, item, adapter))
-        self._runs = runs
+        """Each token of a draft adds a run, whose next token is sampled as if the draft were right
+        up to there."""
+        runs = self._runs(item, residents)
         works = [self._work(run) for run in runs]
         for index, token in enumerate(item.draft):
             run = self._run([token], item.end + index, item, runs[-1].adapter)
             works.append(self._work(run, item.draft[: index + 1]))
         return works
-
-    def _run(
-        self, token_ids: list[int], start: int, item: ScheduledTokens, adapter: DeviceAdapter | None
-    ) -> Run[DeviceAdapter]:
-        prepared, end = self.prepared, start + len(token_ids)
-        run = Run(token_ids, start, item.pages, adapter, state=self.sequence.state)
-        if not prepared.given:
-            return run
-        return run._replace(
-            given=spans_within(prepared.given, start, end),
-            pictures=prepared.pictures,
-            coordinates=prepared.coordinates.between(start, end),
-        )
 
     def _work(self, run: Run[DeviceAdapter], draft: tuple[int, ...] = ()) -> Work:
         params, prompt = self.prepared.params, self.prepared.prompt
@@ -105,7 +73,8 @@ class Sample:
         heads: list[Head] = []
         if self._output.prompt_logprobs is not None:
             # After a preemption the prompt is computed again, and part of it has its scores.
-            first = max(len(self._output.prompt_logprobs), run.start + 1)
+            first = len(self._output.prompt_logprobs) + self.prepared.num_virtual
+            first = max(first, run.start + 1)
             token_ids, row = prompt[first : end + 1], first - 1 - run.start
             rows = range(row, row + len(token_ids))
             heads.append(PromptScores(rows, token_ids, params.prompt_logprobs or 0))
@@ -114,7 +83,7 @@ class Sample:
         return Work(run, heads)
 
     def _draw(self, draft: tuple[int, ...] = ()) -> Draw:
-        token_ids, prompt_length = self.sequence.token_ids, len(self.prepared.prompt)
+        token_ids, prompt_length = self._seen, self._prompt_length
         num_generated = len(token_ids) + len(draft) - prompt_length
         allowed = self._guide.allowed if self._guide else None
         return Draw(
@@ -127,10 +96,10 @@ class Sample:
             self._lengths.forced(num_generated) if allowed is None else (),
             draft,
             self._history,
+            self._source,
         )
 
     def advance(self, works: list[Work], draft: tuple[int, ...]) -> int:
-        """Takes the results of its collected works. Returns how many draft tokens were right."""
         num_right, own = 0, len(works) - len(draft)
         for work in works[:own]:
             self._take(work)
@@ -162,6 +131,8 @@ class Sample:
                 "generation_config.json: override them in the request"
             )
         self.sequence.token_ids.append(token)
+        if self._seen is not self.sequence.token_ids:
+            self._seen.append(token)
         output.token_ids.append(token)
         if candidates and output.token_logprobs is not None and output.logprobs is not None:
             output.token_logprobs.append(candidates[0].logprob)
@@ -186,11 +157,11 @@ class Sample:
     def take_output(self) -> Output:
         output, self._output = self._output, self._new_output()
         output.text, self._texts = "".join(self._texts), []
-        output.num_cached_tokens = self.sequence.num_cached or 0
+        output.num_cached_tokens = self.num_cached
         return output
 
     def _new_output(self) -> Output:
-        output = Output(self._index, len(self.prepared.prompt), self._digest)
+        output = Output(self._index, self.prepared.num_input_tokens, self._digest)
         if self.prepared.params.logprobs is not None:
             output.token_logprobs, output.logprobs = [], []
         return output

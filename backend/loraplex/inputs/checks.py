@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from loraplex.inputs.chat import with_strict_tools
 from loraplex.inputs.request import Request
+from loraplex.inputs.tasks import check_task_keys
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.values import format_size
 from loraplex.sampling.params import DEFAULT_MAX_TOKENS, SamplingParams, parse_sampling
@@ -39,7 +40,9 @@ def read_sampling(request: Request) -> tuple[dict[str, Any], str]:
                 f"adapter_id is {shown(name)} but {key} is {shown(other)}: give one of them"
             )
         name = name or other or ""
-    return parse_sampling(given), name
+    sampling = parse_sampling(given)
+    check_task_keys(request, sampling)
+    return sampling, name
 
 
 def count_scores(params: SamplingParams, prompt_tokens: int, new_tokens: int) -> int:
@@ -63,11 +66,15 @@ def fit_max_tokens(
     adapter: str,
     adapter_pages: int,
     pictures: Iterable[range] = (),
+    source_length: int = 0,
 ) -> int:
-    """Returns the request's max_tokens, or the default. Raises if the request could never run."""
+    """Returns the request's max_tokens, or the default. Raises if the request could never run.
+
+    The first `source_length` tokens are an encoder's, which has a context of its own.
+    """
     context, pool_pages, page_bytes, layout, budget, state_pages = capacity
     fixed_pages, reach = adapter_pages + state_pages, reach_of(budget, pictures)
-    room = context - prompt_length
+    room = context - prompt_length + source_length
     if room < 1:
         raise InvalidArgumentError(
             f"the prompt has {prompt_length} tokens, which leaves no room to answer in the "
@@ -76,7 +83,7 @@ def fit_max_tokens(
         )
     default = DEFAULT_MAX_TOKENS
     if params.fill_context:
-        default = layout.longest(pool_pages - fixed_pages, reach, context) - prompt_length + 1
+        default = layout.longest(pool_pages - fixed_pages, reach, 2 * context) - prompt_length + 1
         if params.logprobs is not None:
             default = min(default, MAX_SCORES // (params.n * (params.logprobs + 1)))
     max_tokens = params.max_tokens or min(max(default, params.min_tokens, 1), room)

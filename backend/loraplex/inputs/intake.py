@@ -10,14 +10,18 @@ from loraplex.adapters.cache.leases import Lease
 from loraplex.adapters.cache.loader import AdapterLoader
 from loraplex.adapters.cache.resolver import first_name
 from loraplex.adapters.selection import Selection
-from loraplex.inputs.checks import Capacity, check_vocabulary, fit_max_tokens
+from loraplex.inputs.checks import MAX_SCORES, Capacity, check_vocabulary, fit_max_tokens
+from loraplex.inputs.framing import count_virtual, framed
 from loraplex.inputs.pictures import Pictures
 from loraplex.inputs.prepared import PreparedRequest
 from loraplex.inputs.prompts import Prompt, read_prompt
 from loraplex.inputs.request import Request, is_long
 from loraplex.inputs.stages import called_back, run_stages
+from loraplex.inputs.tasks import readout_for
+from loraplex.inputs.whole_prompts import read_whole_prompt
 from loraplex.inputs.workers import FairWorkers
 from loraplex.kernels.interface import Kernels
+from loraplex.models.readouts import Classifier, Embedder, Readout, Tasks
 from loraplex.models.spec import ModelSpec
 from loraplex.multimodal.encoder import Encoder
 from loraplex.runtime.errors import InvalidArgumentError
@@ -37,6 +41,7 @@ class Intake:
     capacity: Capacity
     spec: ModelSpec
     text: TextRules  # the base model's
+    tasks: Tasks  # the base model's
     adapters: AdapterLoader
     encoder: Encoder | None
     kernels: Kernels
@@ -79,7 +84,14 @@ class Intake:
 
         # 2. Render the chat template, and tokenise.
         await text_workers.enter(tenant)
-        prompt, pictures = self._read(request, selection, limit, sampling.get("cache_salt", ""))
+        own_tasks = selection and selection.terms[0][0].tasks
+        readout = readout_for(request.task, own_tasks or self.tasks, name)
+        if readout or self.spec.kind == "encoder-decoder":
+            prompt, pictures = self._read_whole(request, sampling, selection, readout), None
+        elif sampling.get("truncate"):
+            raise InvalidArgumentError("truncate is not implemented for a prompt that is continued")
+        else:
+            prompt, pictures = self._read(request, selection, limit, sampling.get("cache_salt", ""))
         token_ids = prompt.token_ids
 
         # 3. Decode the pictures, which says how many tokens each one takes.
@@ -92,7 +104,9 @@ class Intake:
         vision = self.spec.vision
         is_bidirectional = vision is not None and vision.bidirectional != "none"
         stretches = pictures.rows_in(token_ids) if pictures and is_bidirectional else ()
-        prepared = self._check(request, sampling, name, selection, token_ids, stretches)
+        prepared = self._check(request, sampling, name, selection, token_ids, readout)
+        prepared = replace(prepared, pictures=stretches, read=prompt)
+        prepared = self._fit(framed(prepared, self.spec, bool(pictures)), name)
 
         # 5. Run the pictures through the vision tower.
         if pictures:
@@ -168,6 +182,31 @@ class Intake:
             return prompt, None
         return prompt, Pictures(prompt, text.tokenizer.processor, selection, self.encoder, salt)
 
+    def _read_whole(
+        self,
+        request: Request,
+        sampling: Mapping[str, Any],
+        selection: Selection | None,
+        readout: Readout | None,
+    ) -> Prompt:
+        limit = self.capacity.context_length - count_virtual(selection, self.spec)
+        embedder = readout if isinstance(readout, Embedder) else None
+        if embedder and sampling.get("dimensions", 0) > embedder.width:
+            raise InvalidArgumentError(f"dimensions must be from 1 to {embedder.width}")
+        with self.kernels.spare_cores(int(is_long(request))):
+            rules = self._text(selection)
+            prompt = read_whole_prompt(
+                rules, request, self.settings, sampling, embedder, max(limit, 0)
+            )
+        if prompt.pictures:
+            raise InvalidArgumentError(
+                f"pictures are not implemented when the task is {request.task}"
+            )
+        width = len(readout.labels) if isinstance(readout, Classifier) and readout.per_token else 0
+        if (count := width * len(prompt.token_ids)) > MAX_SCORES:
+            raise InvalidArgumentError(f"that is {count} logits, and the limit is {MAX_SCORES}")
+        return prompt
+
     def _expand_pictures(self, pictures: Pictures, limit: int) -> list[int]:
         with self.kernels.spare_cores(1):
             return pictures.process(limit)
@@ -179,27 +218,37 @@ class Intake:
         name: str,
         selection: Selection | None,
         prompt: list[int],
-        pictures: tuple[range, ...],
+        readout: Readout | None,
     ) -> PreparedRequest:
         text, vocab_size = self._text(selection), self._vocab_size(selection)
-        params = SamplingParams(**{**text.sampling_defaults, **sampling})
+        params = SamplingParams(
+            **{**({"max_tokens": 1} if readout else text.sampling_defaults), **sampling}
+        )
         check_vocabulary("the prompt", prompt, vocab_size, name)
         check_vocabulary("logit_bias", params.logit_bias, vocab_size, name)
         check_vocabulary("stop_token_ids", params.stop_token_ids, vocab_size, name)
-        adapter_pages = selection.num_pages if selection else 0
-        max_tokens = fit_max_tokens(
-            params, len(prompt), self.capacity, name, adapter_pages, pictures
-        )
         return PreparedRequest(
             request,
-            replace(params, max_tokens=max_tokens),
+            params,
             prompt,
             text.tokenizer,
             text.eos_ids(vocab_size),
             selection,
             selection.active_from(prompt) if selection else 0,
-            pictures=pictures,
+            readout=readout,
         )
+
+    def _fit(self, prepared: PreparedRequest, name: str) -> PreparedRequest:
+        pages = prepared.selection.num_pages if prepared.selection else 0
+        length, source_length = len(prepared.prompt), prepared.source_length
+        if prepared.prefix is not None and self.spec.state:
+            length += len(prepared.prefix)
+        # A prompt that is not continued may fill the context.
+        source_length += prepared.readout is not None
+        max_tokens = fit_max_tokens(
+            prepared.params, length, self.capacity, name, pages, prepared.pictures, source_length
+        )
+        return replace(prepared, params=replace(prepared.params, max_tokens=max_tokens))
 
     def _compile_grammar(self, prepared: PreparedRequest) -> PreparedRequest:
         vocab_size = self._vocab_size(prepared.selection)

@@ -26,6 +26,9 @@ class Prompt:
     token_ids: list[int]  # with a single placeholder for each picture
     pictures: Sequence[Picture] = ()
     placeholder_id: int | None = None
+    types: Sequence[int] = ()  # see Encoding
+    offsets: Sequence[tuple[int, int]] = ()
+    num_unpooled: int = 0  # the first tokens, which an embedding leaves out
 
     def expand(self, stand_ins: Sequence[list[int]]) -> list[int]:
         """With each picture's placeholder replaced by the tokens that stand for it."""
@@ -35,7 +38,7 @@ class Prompt:
 
 def read_prompt(rules: TextRules, request: Request, settings: Settings, limit: int) -> Prompt:
     """Decodes no picture. Text of far more than `limit` tokens is refused before most is read."""
-    chunks, special = _to_chunks(rules, request)
+    chunks, special = to_chunks(rules, request)
     tokenizer, processor = rules.tokenizer, rules.tokenizer.processor
     images = [item for item in chunks if not item[0].is_text and item[0].media_type != TOKENS]
     if len(images) > settings.max_images:
@@ -55,7 +58,7 @@ def read_prompt(rules: TextRules, request: Request, settings: Settings, limit: i
             # As one text, so that tokens may span chunks, and special tokens are added once.
             text = _join(tokenizer, list(run))
             has_content |= bool(text)
-            _check_length(tokenizer, text, limit, len(token_ids))
+            check_length(tokenizer, text, limit, len(token_ids))
             own = tokenizer.encode(text, special=special)
         token_ids += own
     if not token_ids or not has_content:  # a lone BOS is no prompt either
@@ -77,7 +80,7 @@ def too_long(limit: int) -> InvalidArgumentError:
     )
 
 
-def _to_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], bool]:
+def to_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], bool]:
     forms = (request.text, request.input_ids, request.messages, request.chunks)
     if sum(form is not None for form in forms) != 1:
         raise InvalidArgumentError("give exactly one of text_input, input_ids, messages and chunks")
@@ -138,7 +141,7 @@ def _join(tokenizer: Tokenizer, chunks: Sequence[Labelled]) -> str:
     return "".join(joined)
 
 
-def _check_length(tokenizer: Tokenizer, text: str, limit: int, count: int) -> None:
+def check_length(tokenizer: Tokenizer, text: str, limit: int, count: int) -> None:
     """`count` tokens come before the text."""
     for end in range(_SLICE, len(text), _SLICE):
         if count <= limit:

@@ -25,11 +25,19 @@ class Request:
     stream: bool = False
     echo: bool = False  # start the text with the prompt
     adapter_patterns: Sequence[str] | None = None  # to this request, other names do not exist
+    task: str = "generate"  # or "classify", or "embed"
+    text_pair: str | None = None  # a second text to classify, as a document is for a query
 
 
 def is_long(request: Request) -> bool:
     """Whether the prompt is slow to tokenise. It is quick, and never raises for a bad request."""
-    parts: list[Any] = [request.text, request.input_ids, request.messages, request.tools]
+    parts: list[Any] = [
+        request.text,
+        request.text_pair,
+        request.input_ids,
+        request.messages,
+        request.tools,
+    ]
     if isinstance(request.chunks, Sequence):
         chunks = (chunk for chunk in request.chunks if isinstance(chunk, Chunk))
         parts += (chunk.data for chunk in chunks if str(chunk.media_type).startswith("text/"))

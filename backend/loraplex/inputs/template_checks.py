@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from loraplex.inputs.request import Request
@@ -33,11 +34,12 @@ _REMEDY = "or serve a template that does with --chat-template"
 
 def render_whole(tokenizer: Tokenizer, chat: Chat, request: Request) -> str:
     tools, variables = request.tools, request.chat_template_kwargs
-    text = tokenizer.render(chat, tools, variables)
+    render = partial(tokenizer.render, opens_answer=request.task == "generate")
+    text = render(chat, tools, variables)
 
     def attempt(chat: Chat, tools: Any) -> str | None:
         with contextlib.suppress(InvalidArgumentError):  # the template objects, so it has looked
-            return tokenizer.render(chat, tools, variables)
+            return render(chat, tools, variables)
         return None
 
     if tools and not _forces_call(request) and attempt(chat, None) == text:
@@ -56,7 +58,7 @@ def render_whole(tokenizer: Tokenizer, chat: Chat, request: Request) -> str:
     lost = _lost(chat, attempt(_marked(chat), tools))
     if (calls := _places(chat, of_calls=True)) and set(calls) <= set(lost):
         chat = [_with_calls_as_text(message) for message in chat]
-        text = tokenizer.render(chat, tools, variables)
+        text = render(chat, tools, variables)
         lost = _lost(chat, attempt(_marked(chat), tools))
     for index, call in lost:
         what = f"messages[{index}]" + (f".tool_calls[{call - 1}]" if call else "")

@@ -46,6 +46,11 @@ class Run(NamedTuple, Generic[A]):
     pictures: Sequence[range] = ()
     # Each token's position on each of the AXES, if that is not simply its place in the sequence.
     coordinates: Sequence[Sequence[int]] = ()
+    # Keys and values that come before the tokens, as [positions, layers, 2, KV heads, head_dim].
+    # In pages they take the positions just before `start`.
+    prefix: torch.Tensor | None = None
+    token_types: Sequence[int] = ()  # for an encoder: which text of a pair each token is of
+    source_length: int = 0  # the first tokens of the sequence, which are for the model's encoder
 
 
 @dataclass(frozen=True)

@@ -166,6 +166,7 @@ class Linear:
     coding: Coding | None = None  # if the weight is codes
     # Slices that are stored in different ways, and so multiplied apart. `weight` is then empty.
     parts: tuple["Linear", ...] = ()
+    input_target: int | None = None  # whose gains scale the inputs, if it has one
 
     @property
     def num_bytes(self) -> int:

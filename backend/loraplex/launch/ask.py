@@ -78,6 +78,7 @@ def list_adapters(args: argparse.Namespace) -> None:
     rows = [("NAME", "RANK", "SIZE", "TIER", "DIGEST", "")]
     for adapter in adapters:
         notes = [f"refused: {adapter['error']}"] if "error" in adapter else []
+        notes += [f"task: {adapter['task']}"] if "task" in adapter else []
         notes += ["pinned"] * adapter.get("pinned", False) + adapter.get("warnings", [])
         size = format_size(adapter["size"]) if "size" in adapter else "-"
         rank, tier, digest = (str(adapter.get(key, "-")) for key in ("rank", "tier", "digest"))

@@ -71,7 +71,8 @@ def bench(args: argparse.Namespace) -> None:
     workload = Workload(**{option.name: getattr(args, option.name) for option in fields(Workload)})
     with Client(args.url, args.name) as client:
         info = client.info()
-        usable = (a["name"] for a in client.adapters() if "error" not in a and a["tier"] != "base")
+        generating = (a for a in client.adapters() if a.keys().isdisjoint(("error", "task")))
+        usable = (a["name"] for a in generating if a["tier"] != "base")
     names = [name for name in usable if fnmatchcase(name, args.adapters)]
     plan = workload.plan(names, info["vocab_size"])
     if args.perf_analyzer_input:

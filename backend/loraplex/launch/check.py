@@ -8,6 +8,7 @@ from loraplex.adapters.cache.hub import download_adapter
 from loraplex.adapters.cache.resolver import is_hub_id
 from loraplex.adapters.peft.files import CONFIG_FILE, Stamp
 from loraplex.adapters.peft.reader import AdapterReader, check_size, refusal
+from loraplex.adapters.peft.readouts import ReadoutReader
 from loraplex.adapters.peft.text import TextReader
 from loraplex.kernels.cpu.backend import CpuKernels
 from loraplex.launch.base_model import named_base, require_usable
@@ -52,6 +53,7 @@ def check(name: str, settings: Settings, *, verify: bool, finds_model: bool = Fa
         raise refusal(name, error) from None
     config, _ = reader.check_config((folder / CONFIG_FILE).read_bytes())
     facts = [
+        ("task", ", ".join(adapter.tasks or ["the base model's"])),
         ("rank", ", ".join(map(str, config.method.ranks))),
         ("targets", ", ".join(adapter.targets)),
         ("size", f"{format_size(stamp.weights_bytes)} on disk, "
@@ -66,6 +68,11 @@ def check(name: str, settings: Settings, *, verify: bool, finds_model: bool = Fa
             raise InvalidArgumentError("PEFT cannot load mlx-lm's format, so --verify has no judge")
         if reader.model.family == "baichuan":
             raise InvalidArgumentError("transformers has no Baichuan, so --verify has no judge")
+        if adapter.tasks or adapter.virtual or reader.model.kind != "decoder":
+            raise InvalidArgumentError(
+                "--verify covers only adapters that generate on a causal model, with no virtual "
+                "tokens"
+            )
         error_size = compare_with_peft(folder, settings, adapter, reader.model)
         if not error_size <= _TOLERANCE:
             raise LoraplexError(f"{name} differs from PEFT by {error_size:.2g} in log-probability")
@@ -108,6 +115,7 @@ def _make_reader(settings: Settings) -> AdapterReader:
         base,
         kernels,
         text,
+        ReadoutReader(folder, spec, base),
         max_bytes=settings.max_adapter_bytes,
         quantize=settings.quantize,
     )

@@ -20,6 +20,7 @@ class Running(NamedTuple):
     model: TritonModel
     devices: str
     precision: str
+    generates: bool = True
 
     @classmethod
     def of(
@@ -35,7 +36,7 @@ class Running(NamedTuple):
         rounding = info["quantize"] or info.get("weight_format")
         weights = f" with {rounding} weights" if rounding else ""
         way = f" ({info['model_impl']})"
-        return cls(model, devices, info["dtype"] + weights + way)
+        return cls(model, devices, info["dtype"] + weights + way, "generate" in info["tasks"])
 
 
 def ask_server(
@@ -60,7 +61,7 @@ def warnings(
 ) -> Iterator[str]:
     if version and (warning := old_triton_warning(version, server.address)):
         yield warning
-    for model, devices, _ in running:
+    for model, devices, *_ in running:
         if model.device == "auto" and devices == "cpu" and (gpu := present_gpu()):
             yield (
                 f"model {model.name} runs on the CPU, although this machine has a GPU ({gpu}). "
@@ -70,7 +71,9 @@ def warnings(
 
 def ready_line(running: Sequence[Running], server: ServerOptions) -> str:
     names = [each.model.name for each in running]
-    words = ["loraplex", *(["generate", "Once upon a time"] if names else ["models"])]
+    words = ["loraplex", "adapters" if names else "models"]
+    if names and running[0].generates:
+        words = ["loraplex", "generate", "Once upon a time"]
     if (url := server.url("grpc")) != DEFAULT_URL:
         words += ["--url", url]
     if names and names[0] != DEFAULT_MODEL:

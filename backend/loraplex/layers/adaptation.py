@@ -19,6 +19,7 @@ class Feature(enum.IntFlag):
 
     PROJECTIONS = enum.auto()  # deltas in the layers
     RESCALED = enum.auto()  # DoRA, or trained biases
+    INPUT_GAINS = enum.auto()  # IA3's, on the inputs of feed-forward modules
     NORMS = enum.auto()
     QK_NORMS = enum.auto()
     EXPERTS = enum.auto()  # deltas in a mixture's experts

@@ -42,13 +42,12 @@ class Embedding:
             x[index] = self._apply(edit, x[index], token_ids[index])
         if self.scale != 1:
             x *= self.scale
+        columns = self.shard.span(hidden_size)
+        for row, embeddings in batch.given:
+            x[row : row + len(embeddings)] = embeddings[:, columns]
         if self.positions is not None:
             x += self.kernels.embed(self.positions, batch.attention.positions)
-        if self.shard.size > 1:
-            x = self.group.gather(x, self.shard.span(hidden_size), hidden_size)
-        for row, embeddings in batch.given:
-            x[row : row + len(embeddings)] = embeddings[:, :hidden_size]
-        return x
+        return self.group.gather(x, columns, hidden_size) if self.shard.size > 1 else x
 
     def _apply(self, edit: TableEdit, x: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
         if edit.weight is not None:

@@ -61,6 +61,10 @@ class TorchModule(NamedTuple):
     shapes: Mapping[str, tuple[int, ...]]  # of its "weight" and "bias", or of "" if it is alone
     kind: str = "torch"
 
+    @property
+    def out_features(self) -> int:
+        return self.shapes["weight"][0]
+
     def parameter(self, part: str) -> str:
         return f"{self.name}.{part}" if part else self.name
 

@@ -33,6 +33,11 @@ class Rows:
 
     def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         """x @ W.T + bias, with each row's LoRA, DoRA gain and trained bias."""
+        if self.lora and Feature.INPUT_GAINS in self.features and linear.input_target is not None:
+            x = x.clone()  # which other modules may read too
+            self.kernels.rescale(
+                x, x, (linear.in_features,), linear.input_target, self.lora, self.pool
+            )
         deltas = self.lora if Feature.PROJECTIONS in self.features else None
         y = self.kernels.project(x, linear, deltas, self.pool)
         if self.lora and Feature.RESCALED in self.features:

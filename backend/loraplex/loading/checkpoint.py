@@ -27,6 +27,10 @@ class Checkpoint:
         tower = (module.parameter(kind) for module in spec.vision_modules for kind in module.shapes)
         self._unread = {name for name in stored.names if not name.endswith(_DERIVED)}
         self._unread -= set(map(self._key, tower))
+        if not spec.generates:  # a classifier's head is read apart
+            self._unread -= {
+                name for name in stored.names if name.startswith(("score.", "classifier."))
+            }
 
     def __contains__(self, name: str) -> bool:
         return self._key(name) in self.stored.names

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 _CONFIG = "config.json"
 # The code is run only with trust_remote_code.
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken", "*.py"]
+_SMALL_FILES += ["?_Dense/model.safetensors"]  # sentence-transformers' layers
 # In order of preference.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 # Some repositories hold second copies of the model, in other formats.

@@ -71,6 +71,9 @@ class _Rounded:
         tensor = self.source.read(name, *shape)
         return self._round(tensor).dense().cpu() if name in self.tower else tensor
 
+    def __contains__(self, name: str) -> bool:
+        return name in self.source
+
     def _round(self, weight: torch.Tensor) -> Coded:
         return to_nf4(weight.to(self.device), double=self.double)
 

@@ -84,7 +84,8 @@ class CheckpointLoader:
         first, *others = parts = tuple(map(self._pack, alike))
         self.num_bytes += sum(part.num_bytes for part in parts)
         if not others:
-            return first
+            inputs = self.spec.input_modules.get(modules[0].name) if len(modules) == 1 else None
+            return replace(first, input_target=None if inputs is None else inputs.target)
         widths = tuple(width for part in parts for width in part.widths)
         whole = Linear(torch.empty(0), None, first.in_features, widths, first.first_target)
         return replace(whole, parts=parts)

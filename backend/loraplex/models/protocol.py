@@ -75,7 +75,9 @@ class BaseWeights(Protocol):
     def bias(self, module: Module) -> torch.Tensor | None: ...
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        """A parameter by its full name."""
+        """A parameter by its full name. With no shape given, it may have any."""
+
+    def __contains__(self, name: str) -> bool: ...
 
 
 class StoredTensors(Protocol):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -58,6 +58,7 @@ class SequenceState(NamedTuple):
     fixed_bytes: int  # such as a recurrent layer's state
     window: int | None = None
     window_bytes_per_token: int = 0  # of the layers that keep only that window
+    prefix_shape: tuple[int, int, int] | None = None  # see ModelSpec
 
 
 CacheSpec = PagedKV | SequenceState | None  # None for a layer that keeps nothing between steps
@@ -81,6 +82,14 @@ class ModelSpec:
     normed_head: bool = False  # each row of the LM head counts as if it had length 1
     logit_cap: float | None = None
     vision: Vision | None = None
+    # An encoder is any hosted model without an LM head. It reads each prompt in one step.
+    kind: Literal["decoder", "encoder", "encoder-decoder"] = "decoder"
+    generates: bool = True  # if not, its embedding stands in for the LM head, which is never used
+    backbone: str = ""  # what a class with a head calls an encoder
+    encoded_size: int | None = None  # of its hidden states, if they are not as wide as an embedding
+    decoder_start: int = 0  # the token that an encoder-decoder's answer follows
+    embedding_copies: tuple[str, ...] = ()  # other modules with the embedding's matrix
+    takes_embeddings: bool = True  # given ones count as its own do
     implementation: str = "native"  # the way that it runs, in words
     head_name: str = "lm_head"
     head_has_bias: bool = False
@@ -116,6 +125,15 @@ class ModelSpec:
         return (*self.modules, self.embedding, self.head)
 
     @property
+    def own_modules(self) -> tuple[Module, ...]:
+        """Without the LM head of a model that has none."""
+        return self.all_modules if self.generates else self.all_modules[:-1]
+
+    @property
+    def output_size(self) -> int:
+        return self.encoded_size or self.hidden_size
+
+    @property
     def vision_modules(self) -> tuple[TorchModule, ...]:
         return self.vision.modules if self.vision else ()
 
@@ -126,7 +144,29 @@ class ModelSpec:
     @cached_property
     def targets(self) -> tuple[Module, ...]:
         """The module of each target, by the target's number."""
-        return tuple(module for module in self.all_modules for _ in module.widths)
+        every = (*self.all_modules, *self.input_modules.values())
+        return tuple(module for module in every for _ in module.widths)
+
+    @cached_property
+    def input_modules(self) -> dict[str, Module]:
+        """For each module that is multiplied alone, a target whose outputs are its inputs."""
+        found: dict[str, Module] = {}
+        for module in self.modules:
+            axis, unit, _ = module.split
+            if module.kind == "linear" and (axis == "inputs" or self.implementation != "native"):
+                split = Split("outputs", unit) if axis == "inputs" else Split()
+                inputs = Module(module.name, "linear", 1, (module.in_features,), split)
+                found[module.name] = inputs._replace(target=self.head.target + 1 + len(found))
+        return found
+
+    @property
+    def prefix_shape(self) -> tuple[int, int, int] | None:
+        """The layers, KV heads and head size of a prefix of keys and values, if it takes one."""
+        if self.family in ("bloom", "gpt_bigcode"):  # for which PEFT lays a prefix out otherwise
+            return None
+        if self.state:
+            return self.state.prefix_shape
+        return len(self._paged), self._paged[0].num_kv_heads, self._paged[0].head_dim
 
     @property
     def projection_size(self) -> int:

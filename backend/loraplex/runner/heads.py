@@ -99,6 +99,29 @@ class PromptScores(Head):
         return _launch_scores(values, upload(token_ids, values), counts, store_scores)
 
 
+class ReadStates(Head):
+    """Hands its rows' hidden states to `use`, and fetches the matrices that this returns."""
+
+    reads_logits = False
+
+    def __init__(self, rows: range, use: Callable[[torch.Tensor], list[torch.Tensor]]) -> None:
+        super().__init__(rows)
+        self.use = use
+        self.results: list[list[list[float]]] = []
+
+    @classmethod
+    def launch(cls, values: torch.Tensor, readers: Sequence[tuple[Self, int]]) -> list[Pending]:
+        heads = [head for head, index in readers if index == 0]
+        pending = []
+        for head, own in zip(heads, values.split([len(x.rows) for x in heads]), strict=True):
+            if results := head.use(own.clone()):
+                pending.append(Pending([results[0].isfinite().all(), *results], head._store))
+        return pending
+
+    def _store(self, is_finite: bool, *results: list[list[float]]) -> None:
+        self.is_finite, self.results = is_finite, list(results)
+
+
 def _launch_scores(
     logits: torch.Tensor,
     token_ids: torch.Tensor,

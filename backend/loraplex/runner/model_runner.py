@@ -15,6 +15,7 @@ from loraplex.layers.adaptation import Adaptation, DeviceAdapter, Feature, Table
 from loraplex.models.protocol import Replayable
 from loraplex.runner.cpu_programs import CpuPrograms
 from loraplex.runner.cuda_graphs import DecodeGraphs, replays_agree
+from loraplex.runner.prefixes import store_prefixes
 from loraplex.runner.rank import Rank
 from loraplex.runner.side_stream import SideStream
 from loraplex.runtime.errors import StoppedError
@@ -68,6 +69,7 @@ class ModelRunner:
 
         Returns the hidden states of all rows, which the next step may overwrite.
         """
+        store_prefixes(self.rank, runs)
         hidden = self._forward(runs)
         adapters = [run.adapter for run in runs for _ in run.token_ids]
         lm_head = self.rank.model.lm_head
@@ -119,6 +121,10 @@ class ModelRunner:
             for lengths in kernels.warm_up_steps:
                 pages = [0] * -(-max(lengths) // PAGE_TOKENS) * len(spec.kv_groups.windows)
                 runs = [Run([0] * n, 0, pages, adapter, state={}) for n in lengths]
+                if spec.kind == "encoder-decoder":
+                    runs = [
+                        own._replace(token_ids=[0, *own.token_ids], source_length=1) for own in runs
+                    ]
                 rows = list(range(len(runs)))
                 ModelRunner.run(self, runs, [rows], (lambda *_: None) if adaptation.head else use)
 

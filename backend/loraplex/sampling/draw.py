@@ -20,6 +20,7 @@ class Draw(NamedTuple):
     forced: Collection[int] = ()  # if there are any, the token is one of these
     draft: Sequence[int] = ()  # guessed tokens that follow token_ids
     history: "History | None" = None  # the sample's own, so that no step reads all its tokens
+    source: np.ndarray | None = None  # the prompt of an encoder-decoder, which token_ids lack
 
     @property
     def position(self) -> int:

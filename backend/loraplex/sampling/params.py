@@ -106,6 +106,11 @@ class SamplingParams(Unimplemented):
     min_length: int | None = None
     eos_token_id: tuple[int, ...] = ()
 
+    # For a prompt that an encoder reads, or that is classified or embedded.
+    truncate: bool = False
+    prompt_name: str | None = None
+    dimensions: int | None = None
+
     def __post_init__(self) -> None:
         refusals = {key: x for key, x in vars(self).items() if isinstance(x, Refusal)}
         for key, refusal in refusals.items():
@@ -194,6 +199,9 @@ READERS: dict[str, Reader] = {
     "choice": values.choices,
     "timeout_s": values.real(0, _WEEK, above=True),
     "use_generation_config": values.boolean,
+    "truncate": values.boolean,
+    "prompt_name": values.salt,
+    "dimensions": values.integer(1),
     "top_h": values.real(0, 1),
     "typical_p": values.real(0, 1, above=True),
     "epsilon_cutoff": values.real(0, 1),

@@ -60,6 +60,10 @@ def _penalise_repeats(logits: torch.Tensor, draw: Draw, history: History) -> Non
     if not has_costs and params.repetition_penalty == params.encoder_repetition_penalty == 1:
         return
     distinct, counts, num_in_prompt = history.counts(draw)
+    if draw.source is not None:
+        index, num_in_prompt = upload(np.unique(draw.source), logits), 0
+        own, penalty = logits.index_select(0, index), params.encoder_repetition_penalty
+        logits.index_copy_(0, index, torch.where(own > 0, own * penalty, own / penalty))
     seen = upload(distinct, logits)
     values = logits.index_select(0, seen)
     for some, penalty in (
@@ -96,23 +100,24 @@ def _bans(draw: Draw, history: History) -> Iterator[np.ndarray]:
     if params.bad_words_ids:
         for token_ids, _ in params.bad_words_ids.endings.after(draw.last(MAX_SEQUENCE_TOKENS)):
             yield token_ids
-    for size, end in (
-        (params.no_repeat_ngram_size, draw.position),
-        (params.encoder_no_repeat_ngram_size, draw.prompt_length),
-    ):
-        if 0 < size <= end:
-            yield _repeaters(history.tokens(draw), size, end)
+    if 0 < (size := params.no_repeat_ngram_size) <= draw.position:
+        yield _repeaters(tokens := history.tokens(draw), tokens, size)
+    if 0 < (size := params.encoder_no_repeat_ngram_size) <= draw.position + 1:
+        tokens = history.tokens(draw)
+        yield _repeaters(
+            tokens, tokens[: draw.prompt_length] if draw.source is None else draw.source, size
+        )
 
 
-def _repeaters(tokens: np.ndarray, size: int, end: int) -> np.ndarray:
-    """The next tokens that would repeat an n-gram of that size from tokens[:end]."""
+def _repeaters(tokens: np.ndarray, earlier: np.ndarray, size: int) -> np.ndarray:
+    """The tokens after `tokens` that would repeat an n-gram of that size from `earlier`."""
     if size == 1:
-        return tokens[:end].copy()
-    lasts = np.flatnonzero(tokens[size - 2 : end - 1] == tokens[-1]) + size - 1
+        return earlier.copy()
+    lasts = np.flatnonzero(earlier[size - 2 : -1] == tokens[-1]) + size - 1
     for back in range(2, size):
         if len(lasts):
-            lasts = lasts[tokens[lasts - back] == tokens[-back]]
-    return tokens[lasts]
+            lasts = lasts[earlier[lasts - back] == tokens[-back]]
+    return earlier[lasts]
 
 
 def _fill(logits: torch.Tensor, token_ids: np.ndarray | list[int], value: float) -> None:

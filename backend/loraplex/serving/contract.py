@@ -21,6 +21,8 @@ INPUTS = (
     Tensor("stream", "BOOL", 1),
     Tensor("sampling_parameters", "STRING", 1),
     Tensor("exclude_input_in_output", "BOOL", 1),
+    Tensor("task", "STRING", 1),
+    Tensor("text_pair", "STRING", 1),
 )
 
 OUTPUTS = (
@@ -35,6 +37,11 @@ OUTPUTS = (
     Tensor("num_input_tokens", "UINT32", 1),
     Tensor("num_cached_tokens", "UINT32", 1),
     Tensor("num_output_tokens", "UINT32", -1),
+    Tensor("embedding", "FP32", -1),
+    Tensor("logits", "FP32", -1),
+    Tensor("probs", "FP32", -1),
+    Tensor("labels", "STRING", -1),
+    Tensor("offsets", "INT32", -1),
 )
 
 # Those of Triton's vLLM backend, for a model that `init --from-vllm` writes.

@@ -24,7 +24,7 @@ _PATTERNS = Rule(
 # For the others it is 1 MiB. The largest are those that may hold pictures.
 _MAX_BYTES = {
     **dict.fromkeys(("messages", "chunks", "image", "control"), 128 * 2**20),
-    **dict.fromkeys(("text_input", "input_ids"), 16 * 2**20),
+    **dict.fromkeys(("text_input", "text_pair", "input_ids"), 16 * 2**20),
     **dict.fromkeys(("tools", "sampling_parameters"), 4 * 2**20),
 }
 
@@ -91,6 +91,8 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
         sampling=sampling,
         stream=flag("stream", False),
         echo=not flag("exclude_input_in_output", True),
+        task=text("task") or "generate",
+        text_pair=text("text_pair"),
     )
 
 

@@ -32,6 +32,10 @@ def output_arrays(outputs: Sequence[Output], requested: Container[str]) -> dict[
         values["logprobs"] = [dump_entries(output.logprobs or ()) for output in outputs]
     if first.prompt_logprobs is not None:
         values["prompt_logprobs"] = [dump_entries(first.prompt_logprobs)]
+    values |= {name: own for name in ("embedding", "labels") if (own := getattr(first, name))}
+    for name in ("logits", "probs", "offsets"):
+        if rows := getattr(first, name):
+            values[name] = [number for row in rows for number in row]
     return to_arrays(values, requested)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,11 +23,12 @@ from loraplex.runtime.paths import ascii_alias, to_path
 from loraplex.sampling.generation_config import model_defaults, read_generation_config
 from loraplex.sampling.params import Refusal
 from loraplex.text import sandbox
+from loraplex.text.pairs import Encoding, encode_texts
 from loraplex.text.processor import Processor, has_processor
 
 Decode = Callable[[Sequence[int]], str]
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _BYTES = {
     letter: byte for byte, letter in bytes_to_unicode().items()
 }  # as byte-level BPE spells them
@@ -138,6 +140,18 @@ class Tokenizer:
     def encode(self, text: str, *, special: bool) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
+    def encode_texts(self, texts: Sequence[str], limit: int | None = None) -> Encoding:
+        return encode_texts(self._tokenizer, texts, limit)
+
+    @property
+    def max_tokens(self) -> float:
+        """The longest input that its files allow."""
+        return getattr(self._tokenizer, "model_max_length", math.inf)
+
+    def is_named(self, token_id: int) -> bool:
+        """Whether its config gives that token a role, such as the separator's."""
+        return token_id in getattr(self._tokenizer, "all_special_ids", ())
+
     def decode(self, token_ids: Sequence[int], *, special: bool = False) -> str:
         text = self._backend.decode(token_ids, skip_special_tokens=not special)
         for old, new in self.clean_ups:
@@ -176,7 +190,12 @@ class Tokenizer:
         return self.spell(token_id).encode()
 
     def render(
-        self, messages: list[dict[str, Any]], tools: Any, variables: Mapping[str, Any] | None = None
+        self,
+        messages: list[dict[str, Any]],
+        tools: Any,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        opens_answer: bool = True,
     ) -> str:
         if not self.chat_template:
             raise InvalidArgumentError(
@@ -196,7 +215,8 @@ class Tokenizer:
         for name in variables or ():
             if name in _RESERVED or name in tokens:
                 raise InvalidArgumentError(f"chat_template_kwargs may not set {shown(name)}")
-        return sandbox.render(template, messages, tools or None, {**tokens, **(variables or {})})
+        given = {**tokens, **(variables or {}), "add_generation_prompt": opens_answer}
+        return sandbox.render(template, messages, tools or None, given)
 
 
 @dataclass(frozen=True)

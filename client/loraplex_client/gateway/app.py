@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from loraplex_client import inputs
 from loraplex_client.errors import InvalidArgumentError, LoraplexError, UnavailableError
-from loraplex_client.gateway import completions, fields, metrics, offload, uploads
+from loraplex_client.gateway import completions, fields, metrics, offload, readings, uploads
 from loraplex_client.gateway.access import Caller, Keys
 from loraplex_client.gateway.options import GatewayOptions, bracketed
 from loraplex_client.gateway.upstream import Destination, Upstream
@@ -96,6 +96,15 @@ class Gateway:
             completions.answer(self._upstream, caller, asked, chat=True), stream=asked.stream
         )
 
+    async def classify(self, request: Request) -> Response:
+        return await self._read(request, readings.read_classify)
+
+    async def embed(self, request: Request) -> Response:
+        return await self._read(request, readings.read_embeddings)
+
+    async def rerank(self, request: Request) -> Response:
+        return await self._read(request, readings.read_rerank)
+
     async def tokenize(self, request: Request) -> Response:
         caller = self._identify(request)
         (name, arguments), size = await read_body(request, fields.read_tokenize)
@@ -136,6 +145,11 @@ class Gateway:
         await uploads.remove(root, target.adapter or "")
         return json_response({"name": name, "deleted": True})
 
+    async def _read(self, request: Request, read: Any) -> Response:
+        caller = self._identify(request)
+        asked: readings.ReadingRequest = (await read_body(request, read))[0]
+        return Answer(readings.answer(self._upstream, caller, asked), stream=False)
+
     def _identify(self, request: Request) -> Caller:
         if caller := self._keys.identify(request.headers.get("authorization", "")):
             return caller
@@ -174,6 +188,9 @@ def make_app(options: GatewayOptions) -> FastAPI:
     app.get("/v1/models/{name:path}")(gateway.model)
     app.post("/v1/completions")(gateway.complete)
     app.post("/v1/chat/completions")(gateway.chat)
+    app.post("/v1/embeddings")(gateway.embed)
+    app.post("/v1/rerank")(gateway.rerank)
+    app.post("/classify")(gateway.classify)
     app.post("/tokenize")(gateway.tokenize)
     app.post("/detokenize")(gateway.detokenize)
     if options.admin_key:

@@ -41,7 +41,7 @@ async def answer(
     call = partial(_responses, upstream, target, asked, arrival)
     width = max(2, _SAMPLES_IN_FLIGHT // max(1, count_samples(asked.options)))
     count = len(asked.prompts)
-    async with aclosing(call(0) if count == 1 else _merged(call, count, width)) as responses:
+    async with aclosing(call(0) if count == 1 else merged(call, count, width)) as responses:
         async for prompt, tensors in responses:
             size = writer.weigh(prompt, tensors)
             for chunk in await offload.run(size, writer.add, prompt, tensors, size):
@@ -123,7 +123,7 @@ async def _echo(
 async def _responses(
     upstream: Upstream, target: Destination, asked: CompletionRequest, arrival: float, index: int
 ) -> AsyncGenerator[_Response, None]:
-    options = _with_time_left(asked.options, time.monotonic() - arrival) if index else asked.options
+    options = with_time_left(asked.options, time.monotonic() - arrival) if index else asked.options
     # Only the first sample brings the prompt's scores, and the others' echoes need them too.
     stream = asked.stream and options.get("prompt_logprobs") is None
     call = await offload.run(
@@ -134,7 +134,7 @@ async def _responses(
             yield index, tensors
 
 
-def _with_time_left(options: dict[str, Any], elapsed: float) -> dict[str, Any]:
+def with_time_left(options: dict[str, Any], elapsed: float) -> dict[str, Any]:
     """A prompt's wait for its turn counts towards the request's `timeout_s`."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):  # the engine names a bad one
         if 0 < (timeout := float(options["timeout_s"])) <= elapsed:
@@ -143,7 +143,7 @@ def _with_time_left(options: dict[str, Any], elapsed: float) -> dict[str, Any]:
     return options
 
 
-async def _merged(
+async def merged(
     call: Callable[[int], AsyncGenerator[_Response, None]], count: int, width: int
 ) -> AsyncGenerator[_Response, None]:
     """Runs the calls in order, `width` at a time. The first error ends them all."""

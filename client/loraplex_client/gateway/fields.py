@@ -18,7 +18,7 @@ _SAMPLING = {
     *("presence_penalty", "frequency_penalty"),
     *("top_k", "min_p", "min_tokens", "repetition_penalty", "stop_token_ids", "ignore_eos"),
     *("timeout_s", "cache_salt", "json_schema", "regex", "choice"),
-    *("skip_special_tokens", "use_generation_config"),
+    *("skip_special_tokens", "use_generation_config", "truncate"),
     # transformers' keys, by which a request overrides generation_config.json.
     *("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"),
     *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "encoder_repetition_penalty"),

@@ -38,6 +38,15 @@ class Destination(NamedTuple):
         return self.caller.patterns_on(self.model)
 
 
+def _as(target: Destination, options: dict[str, Any]) -> dict[str, Any]:
+    """With what confines the request to its caller's adapters and cached prefixes."""
+    own = {
+        "cache_salt": target.caller.salt(options.get("cache_salt")),
+        "adapter_patterns": target.patterns,
+    }
+    return {key: value for key, value in (options | own).items() if value is not None}
+
+
 class _Question:
     """Callers share one question, so that they do not time out one after another."""
 
@@ -150,12 +159,13 @@ class Upstream:
     def generate(
         self, target: Destination, prompt: Any, stream: bool, options: dict[str, Any]
     ) -> AsyncGenerator[Tensors, None]:
-        own = {
-            "cache_salt": target.caller.salt(options.get("cache_salt")),
-            "adapter_patterns": target.patterns,
-        }
-        given = {key: value for key, value in (options | own).items() if value is not None}
-        request = inputs.generation_inputs(prompt, target.adapter, stream, **given)
+        request = inputs.generation_inputs(prompt, target.adapter, stream, **_as(target, options))
+        return self._transport.call(request, target.model)
+
+    def read(
+        self, target: Destination, task: str, prompt: Any, options: dict[str, Any]
+    ) -> AsyncGenerator[Tensors, None]:
+        request = inputs.reading_inputs(task, prompt, target.adapter, **_as(target, options))
         return self._transport.call(request, target.model)
 
     async def close(self) -> None:

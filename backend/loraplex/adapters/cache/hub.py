@@ -12,13 +12,13 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from loraplex.adapters.peft.files import CONFIG_FILE, EMBEDDER_FILE, TEXT_FILES, WEIGHTS_FILES
+from loraplex.adapters.peft.files import CONFIG_FILE, HEAD_FILES, TEXT_FILES, WEIGHTS_FILES
 from loraplex.loading import hub
 from loraplex.runtime.errors import InvalidArgumentError, NotFoundError, UnavailableError, shown
 
 log = logging.getLogger(__name__)
 
-_SMALL_FILES = (CONFIG_FILE, *TEXT_FILES, EMBEDDER_FILE)
+_SMALL_FILES = (CONFIG_FILE, *TEXT_FILES, *HEAD_FILES)
 
 SizeCheck = Callable[[str, int], None]
 

@@ -11,6 +11,7 @@ from loraplex.adapters.cache.hub import download_adapter
 from loraplex.adapters.cache.resolver import AdapterResolver, Patterns, Term, is_visible
 from loraplex.adapters.peft.files import CONFIG_FILE, Stamp
 from loraplex.adapters.peft.reader import Adapter, refusal
+from loraplex.adapters.peft.readouts import TASK_NAMES
 from loraplex.adapters.selection import Selection, select
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, NotFoundError, shown
 from loraplex.runtime.values import format_size
@@ -168,6 +169,8 @@ class AdapterLoader:
         self.cache.reader.check_sizes(stamp)
         config, warnings = self.cache.reader.check_config((source / CONFIG_FILE).read_bytes())
         facts["rank"] = config.method.ranks[-1]
+        if task := TASK_NAMES.get(config.task or "", "embed" if "modules.json" in stamp else None):
+            facts["task"] = task
         try:
             warnings += self.cache.reader.check_files(source, stamp)
         except InvalidArgumentError as error:

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, StrictInt, StrictStr
 from loraplex.adapters.peft.kinds import read_method, read_task
 from loraplex.adapters.peft.methods.interface import Method
 from loraplex.adapters.peft.methods.lora import Lora
+from loraplex.adapters.peft.methods.vectors import TrainableTokens
 from loraplex.adapters.peft.options import STRINGS, Options
 from loraplex.adapters.peft.patterns import Pattern, matches, search
 from loraplex.runtime.errors import InvalidArgumentError, shown
@@ -46,16 +47,19 @@ class AdapterConfig:
     invocation: tuple[int, ...] = ()
     is_dormant: bool = False  # an activated LoRA that no prompt activates
     base_model: str | None = None
+    task: str | None = None  # PEFT's name for it
     is_mlx: bool = False  # then the tensors alone say which modules are targets
     warnings: tuple[str, ...] = ()
 
     def targets(self, module: str, defaults: tuple[str, ...]) -> bool:
         """PEFT's rule for whether a module is a target."""
+        if not self.method.HAS_TARGETS:
+            return False
         if matches(self.exclude_modules, module) or self.saves(module):
             return False
         targets = self.target_modules or ([] if self.target_parameters else list(defaults))
         if isinstance(targets, str):
-            is_linear = not module.endswith(("lm_head", "embed_tokens", "wte"))
+            is_linear = not module.endswith(("lm_head", "embed_tokens", "wte", "word_embeddings"))
             return is_linear if targets.lower() == "all-linear" else matches(targets, module)
         if module in targets or not self.layers:
             return matches(targets, module)
@@ -93,6 +97,10 @@ def parse_config(raw: Mapping[str, Any]) -> AdapterConfig:
     layers = options.take("layers_to_transform", _LAYERS)
     patterns = options.take("layers_pattern", _PATTERNS) or []
     tokens = options.take("trainable_token_indices", _TRAINED_TOKENS) or {}
+    if isinstance(method, TrainableTokens):
+        names = options.take("target_modules", _MODULES) or [""]
+        listed = options.take("token_indices", _TRAINED_TOKENS, [])
+        tokens = dict.fromkeys([names] if isinstance(names, str) else names, listed)
     invocation = options.take("alora_invocation_tokens", _TOKENS)
     # Only PEFT's class for this task looks for the invocation.
     if is_dormant := bool(invocation) and task != "CAUSAL_LM":
@@ -120,6 +128,7 @@ def parse_config(raw: Mapping[str, Any]) -> AdapterConfig:
         invocation=tuple(invocation or ()),
         is_dormant=is_dormant,
         base_model=options.text("base_model_name_or_path"),
+        task=task,
     )
     options.drop_the_rest()
     if config.layers and isinstance(config.target_modules, str):

@@ -37,10 +37,12 @@ TEXT_FILES = (
     "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",
+    "spiece.model",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
+    "vocab.txt",
 )
 # Trained weights that PEFT never reads: LLaVA's, LongLoRA's and vLLM's.
 UNREAD_FILES = (
@@ -50,9 +52,14 @@ UNREAD_FILES = (
     "non_lora_trainables.bin",
     "trainable_params.bin",
 )
-# sentence-transformers saves this beside an embedding model's adapter, which may have no task_type.
+# What sentence-transformers saves beside an adapter, and the config with a classifier's labels.
 EMBEDDER_FILE = "config_sentence_transformers.json"
-_WATCHED = (CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES, *UNREAD_FILES, EMBEDDER_FILE)
+HEAD_FILES = (
+    *("config.json", EMBEDDER_FILE, "modules.json", "sentence_bert_config.json"),
+    "1_Pooling/config.json",
+    *(f"{n}_Dense/{name}" for n in (2, 3, 4) for name in ("config.json", "model.safetensors")),
+)
+_WATCHED = (CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES, *UNREAD_FILES, *HEAD_FILES)
 # Files that changed more lately than this may be part of a copy that is still going on.
 SETTLE_SECONDS = 1.0
 
@@ -60,6 +67,7 @@ SETTLE_SECONDS = 1.0
 _SPARE_BYTES = 64 * 2**20
 _spare: deque[torch.Tensor] = deque(maxlen=1)
 
+_INDICES = ".paca_indices"  # the one tensor of whole numbers
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -165,7 +173,8 @@ def parse_tensors(name: str, data: torch.Tensor) -> dict[str, torch.Tensor]:
             "with state_dict overridden. Save it again, from the whole state dict"
         )
     for key, tensor in tensors.items():
-        if not tensor.numel():
+        # AdaLoRA may prune a module to no rank at all.
+        if not tensor.numel() and f"{key.rpartition('.lora_')[0]}.lora_E" not in tensors:
             raise InvalidArgumentError(f"in {name}, {key} is empty. {UNGATHERED}")
     # bf16 holds every 8-bit float exactly.
     return {key: t.bfloat16() if t.itemsize == 1 else t for key, t in tensors.items()}
@@ -179,7 +188,7 @@ def _parse_pickle(data: torch.Tensor) -> dict[str, torch.Tensor]:
     tensors = torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)
     require_flat(tensors)
     for key, tensor in tensors.items():
-        if tensor.dtype not in _DTYPES.values():
+        if tensor.dtype not in _DTYPES.values() and not str(key).endswith(_INDICES):
             raise _NotFloatError(f"{key} is {tensor.dtype}")
         if tensor.layout != torch.strided or tensor.is_meta:
             raise ValueError(f"{key} is sparse, or was saved without its values")
@@ -196,9 +205,10 @@ def _parse_safetensors(data: torch.Tensor) -> dict[str, torch.Tensor]:
     header.pop("__metadata__", None)
     tensors = {}
     for key, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
+        known = {"I64": torch.int64, "I32": torch.int32} if key.endswith(_INDICES) else _DTYPES
+        if entry["dtype"] not in known:
             raise _NotFloatError(f"{key} is {entry['dtype']}")
-        dtype, (start, end) = _DTYPES[entry["dtype"]], entry["data_offsets"]
+        dtype, (start, end) = known[entry["dtype"]], entry["data_offsets"]
         if not 0 <= start <= end <= len(array) - body:
             raise ValueError(f"{key} runs past its end")
         if end - start != math.prod(entry["shape"]) * dtype.itemsize:

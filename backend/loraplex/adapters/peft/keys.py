@@ -44,16 +44,25 @@ class SavedTensors:
         endings: KeyEndings,
         saves: Callable[[str], bool],
         ties_weights: bool,
+        shared_keys: str = "(?!)",
+        head_modules: Iterable[TorchModule] = (),
     ) -> None:
-        """`saves` says whether a module is in modules_to_save. `endings` are the method's."""
+        """`saves` says whether a module is in modules_to_save. `endings` and `shared_keys` are the
+        method's. `head_modules` are those of a classifier."""
         modules, idle = _modules_by_name(model), tuple(f"{bare_name(x)}." for x in model.idle_parts)
+        modules |= {_short(bare_name(own.name), model): own for own in head_modules}
+        self._shared: dict[str, torch.Tensor] = {}
         self._parts: dict[tuple[str, str], tuple[str, torch.Tensor]] = {}
         self._names: dict[str, str] = {}
         # PEFT ties the head to a saved embedding, and takes the head out of modules_to_save.
         ties = model.tied_head and ties_weights and saves(model.embedding.name)
         strays = []
         for key, tensor in tensors.items():
+            if re.fullmatch(shared_keys, own_key := key.removeprefix("base_model.")):
+                self._shared[own_key] = tensor
+                continue
             name, short_name, part = _split(key, endings)
+            short_name = _short(short_name, model)
             if (module := modules.get(short_name)) is None:
                 if not _INERT.search(key) and not f"{short_name}.".startswith(idle):
                     strays.append(key)
@@ -78,6 +87,17 @@ class SavedTensors:
         """As it was called in training, which is what the config's patterns were written for."""
         return self._names.get(module.name, module.name)
 
+    def shared(self, key: str, ndim: int) -> torch.Tensor:
+        """A tensor of no one module, in fp32. It may be asked for again."""
+        if (tensor := self._shared.get(key)) is None or tensor.ndim != ndim:
+            raise InvalidArgumentError(f"its weights lack {key} with {ndim} axes. Save it again")
+        return tensor.float()
+
+    def is_adapted(self, module: AnyModule) -> bool:
+        """Whether any of its method's own tensors is left for that module."""
+        parts = (part for name, part in self._parts if name == module.name)
+        return any(not part.startswith(("own ", "base ")) for part in parts)
+
     def has_any(self, modules: Iterable[AnyModule]) -> bool:
         return any(module.name in self._names for module in modules)
 
@@ -86,6 +106,8 @@ class SavedTensors:
 
     def take(self, module: AnyModule, part: str, *shape: int) -> torch.Tensor | None:
         key, tensor = self._parts.pop((module.name, part), ("", None))
+        if tensor is not None and not tensor.numel() and 0 in shape:  # as AdaLoRA prunes them
+            return tensor.new_empty(shape)
         if tensor is not None and tensor.shape != shape:
             if tensor.ndim == 1 < len(shape):
                 raise InvalidArgumentError(f"{key} is flat, not {list(shape)}. {UNGATHERED}")
@@ -116,6 +138,11 @@ class SavedTensors:
 def wrapper_of(bank: ExpertBank, depth: int) -> TorchModule:
     """Where PEFT saves the LoRA of a stacked parameter, with `depth` more wrappers around it."""
     return TorchModule(bank.name + ".base_layer" * depth, False, {})
+
+
+def _short(bare: str, model: ModelSpec) -> str:
+    """A class with a head has the encoder under a name such as `roberta`."""
+    return bare_name(bare.removeprefix(f"{model.backbone}.")) if model.backbone else bare
 
 
 def _modules_by_name(model: ModelSpec) -> dict[str, AnyModule]:
@@ -166,8 +193,8 @@ def _refuse_strays(keys: list[str]) -> None:
     for key in keys:
         if re.search(r"(^|\.)(score|classifier|v_head|qa_outputs)\.", key):
             raise InvalidArgumentError(
-                f"it has a classification head ({key}) and generates no text. "
-                "Serve it from a classification server"
+                f"it has a head ({key}) that its task_type does not account for. For a classifier, "
+                'set task_type to "SEQ_CLS" or "TOKEN_CLS", and serve it on its own base model'
             )
     if keys:
         raise InvalidArgumentError(

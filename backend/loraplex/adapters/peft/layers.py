@@ -7,10 +7,12 @@ import torch
 
 from loraplex.adapters.peft.config import AdapterConfig
 from loraplex.adapters.peft.keys import SavedTensors
+from loraplex.adapters.peft.methods.interface import Target
 from loraplex.adapters.peft.options import MERGE
 from loraplex.kernels.tiling import LoraWeights
 from loraplex.layers.adaptation import Feature
-from loraplex.layers.modules import AnyModule, Module
+from loraplex.layers.coded import Matrix
+from loraplex.layers.modules import AnyModule, Module, TorchModule
 from loraplex.models.protocol import BaseWeights
 from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
@@ -43,10 +45,11 @@ class LayerChanges:
         if not self._is_target(module, by_tensors=self._config.is_mlx or bool(tied_rank)):
             return None
         self.adapted.append(module)
-        shape = (out_features, in_features)
-        if (delta := self._config.method.take_delta(self._saved, module, shape, tied_rank)) is None:
-            return None
-        return self.as_stored(delta)
+        method = self._config.method
+        if module.kind in ("embedding", "lm_head") and not method.ADAPTS_TABLES:
+            raise InvalidArgumentError(f"its method is not implemented for {module.name}. {MERGE}")
+        delta = method.take_delta(self._target(module, out_features, in_features, tied_rank))
+        return None if delta is None else self.as_stored(delta)
 
     def as_stored(self, delta: LoraWeights) -> LoraWeights:
         """In the dtype that the back end keeps it in."""
@@ -73,22 +76,43 @@ class LayerChanges:
         if delta is not None:
             self.features |= Feature.EXPERTS if module.kind == "expert" else Feature.PROJECTIONS
             self.add_delta(module, delta)
+        method, shift = self._config.method, None
         if module in self.adapted[-1:]:
             gain = self.take_gain(module, delta, lambda: self._base().weight(module))
+            target = self._target(module, module.out_features, module.in_features)
+            shift = method.take_shift(target)
+            if (factors := method.take_input_gain(target)) is not None:
+                self._add_input_gain(module, factors)
         # y = W x + b before this, and must become gain * (W x + delta) + the adapter's b.
         bias = old = None
         if module.has_bias:
             bias = self._saved.take(module, "base bias", module.out_features)
             if bias is not None or gain is not None:
                 old = self._base().bias(module)
-        if gain is None and (bias is None or old is None or torch.equal(bias.float(), old.float())):
+        if bias is not None and old is not None and torch.equal(bias.float(), old.float()):
+            bias = None
+        if gain is None and bias is None and shift is None:
             return
         if gain is None:
             self.replaced.append("replaces biases")
         self.features |= Feature.RESCALED
         gain = torch.ones(module.out_features) if gain is None else gain
-        shift = 0 * gain if old is None else (old if bias is None else bias) - gain * old
+        shift = 0 * gain if shift is None else shift
+        if old is not None:
+            own = old if bias is None else bias
+            shift = shift + (gain * own if method.GAIN_COVERS_BIAS else own) - gain * old
         self.add_affine(module, gain, shift)
+
+    def merged(self, module: TorchModule, weight: torch.Tensor) -> torch.Tensor:
+        """That matrix with the adapter's changes, for a small module that only its requests use."""
+        method = self._config.method
+        target = Target(self._saved, module, len(weight), weight.shape[1], lambda: weight)
+        delta = method.take_delta(target)
+        gain = method.take_gain(self._saved, module, delta, lambda: weight)
+        if delta is None or delta.bias is not None:
+            raise InvalidArgumentError(f"its method is not implemented for {module.name}")
+        whole = weight + delta.scale * delta.b.float() @ delta.a.float()
+        return whole if gain is None else gain[:, None] * whole
 
     def add_norm(self, module: Module) -> None:
         """The gain and shift apply to the norm's result before the base's weight and bias."""
@@ -124,6 +148,28 @@ class LayerChanges:
         """PEFT may save the base's beside its own copy, which is then the one that it runs."""
         own, base = (self._saved.take(module, f"{x} {kind}", *shape) for x in ("own", "base"))
         return base if own is None else own
+
+    def _target(
+        self, module: AnyModule, rows: int, columns: int, rank: int | None = None
+    ) -> Target:
+        def base() -> Matrix:
+            if isinstance(module, Module):
+                return self._base().matrix(module)
+            return (
+                self._base().read(module.parameter("weight"), *module.shapes["weight"]).flatten(1)
+            )
+
+        return Target(self._saved, module, rows, columns, base, rank)
+
+    def _add_input_gain(self, module: Module, gain: torch.Tensor) -> None:
+        if (inputs := self._model.input_modules.get(module.name)) is None:
+            raise InvalidArgumentError(
+                f"it scales the inputs of {module.name}, which are shared with other modules here. "
+                "Serve the model with --model-impl transformers"
+            )
+        self.features |= Feature.INPUT_GAINS
+        self.replaced.append(self._config.method.GAIN_NAME)
+        self.add_affine(inputs, gain, 0 * gain)
 
     def _is_target(self, module: AnyModule, *, by_tensors: bool) -> bool:
         if by_tensors or module.kind == "expert":

@@ -77,6 +77,10 @@ class Options:
     def flag(self, name: str) -> bool:
         return bool(self.take(name, _FLAG, False))
 
+    def ignore(self, *names: str) -> None:
+        for name in names:
+            self._left.pop(name, None)
+
     def left_on(self) -> list[str]:
         return [name for name in self._left if name not in HARMLESS and _is_on(self._left[name])]
 

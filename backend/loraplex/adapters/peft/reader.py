@@ -11,7 +11,7 @@ from loraplex.adapters.peft.base_names import base_warning
 from loraplex.adapters.peft.config import AdapterConfig, parse_config
 from loraplex.adapters.peft.files import (
     CONFIG_FILE,
-    EMBEDDER_FILE,
+    HEAD_FILES,
     TEXT_FILES,
     UNREAD_FILES,
     WEIGHTS_FILES,
@@ -23,7 +23,9 @@ from loraplex.adapters.peft.files import (
 from loraplex.adapters.peft.hosted import add_stacked_deltas, read_parameter_edits
 from loraplex.adapters.peft.keys import SavedTensors
 from loraplex.adapters.peft.layers import LayerChanges
+from loraplex.adapters.peft.methods.virtual import PromptTuning, VirtualTokens
 from loraplex.adapters.peft.options import MERGE
+from loraplex.adapters.peft.readouts import TASK_NAMES, ReadoutReader
 from loraplex.adapters.peft.shards import cut_adaptation
 from loraplex.adapters.peft.text import TextReader
 from loraplex.adapters.peft.tower import read_tower_edit
@@ -34,6 +36,7 @@ from loraplex.layers.sharding import Shard
 from loraplex.loading.download import refuse_text_placeholders
 from loraplex.loading.weight_files import other_weights
 from loraplex.models.protocol import BaseWeights
+from loraplex.models.readouts import Tasks
 from loraplex.models.spec import ModelSpec
 from loraplex.multimodal.tower import TowerEdit
 from loraplex.runtime.errors import InvalidArgumentError, shown
@@ -64,6 +67,8 @@ class Adapter:
     warnings: tuple[str, ...]
     num_bytes: int  # in host memory on all ranks, without its tokenizer
     tokenizer_bytes: int  # 0 for the base model's
+    tasks: Tasks | None = None  # if they are not the base model's
+    virtual: VirtualTokens | None = None
 
     @property
     def unmixable(self) -> str | None:
@@ -81,6 +86,7 @@ class AdapterReader:
     base: Callable[[], BaseWeights]
     kernels: Kernels
     text: TextReader
+    readouts: ReadoutReader
     adopt: Callable[[Sequence[Adaptation]], Adaptation] = itemgetter(0)  # see ModelRunner.adopt
     max_bytes: float = math.inf  # of the weights file
     quantize: str | None = None  # the setting
@@ -96,18 +102,13 @@ class AdapterReader:
         check_size(self.max_bytes, name, size)
 
     def check_sizes(self, stamp: Stamp) -> None:
-        read = (CONFIG_FILE, stamp.weights_file, *TEXT_FILES)
+        read = (CONFIG_FILE, stamp.weights_file, *TEXT_FILES, *HEAD_FILES)
         for name, file in stamp.items():
             if name in read:
                 self.check_size(name, file.size)
 
     def check_files(self, folder: Path, stamp: Stamp) -> tuple[str, ...]:
         """All that can be told from the files' names and sizes. Returns warnings."""
-        if EMBEDDER_FILE in stamp:
-            raise UnsupportedError(
-                f"its {EMBEDDER_FILE} shows that it was trained to make embeddings. "
-                "Run it with sentence-transformers. If it was trained to generate, delete that file"
-            )
         if (weights := stamp.weights_file) is None:
             raise InvalidArgumentError(
                 f"it has no weights file: none of {', '.join(WEIGHTS_FILES)}. "
@@ -133,6 +134,8 @@ class AdapterReader:
                 f"it sets target_parameters={shown(config.target_parameters)}, which is not "
                 f"implemented for a model without experts. {MERGE}"
             )
+        if config.invocation and self.model.kind != "decoder":
+            raise UnsupportedError("an activated LoRA is implemented only for a causal model")
         targets = config.target_modules
         # A pattern or a full name may be for a wrapped model, which only the weights show.
         ends = {name.rpartition(".")[2] for name in targets} if isinstance(targets, list) else ()
@@ -155,13 +158,21 @@ class AdapterReader:
         warnings += self.check_files(folder, stamp)
         assert stamp.weights_file is not None
         texts = {name: (folder / name).read_bytes() for name in TEXT_FILES if name in stamp}
+        heads = {name: (folder / name).read_bytes() for name in HEAD_FILES if name in stamp}
+        task = self.readouts.task_of(config, heads)
+        heads = heads if task else {}
         if texts:
             refuse_text_placeholders(folder, "its")
         with self.kernels.spare_cores(1), file_bytes(folder / stamp.weights_file) as data:
-            digest = content_digest({CONFIG_FILE: source, "weights": data.numpy(), **texts})
-            tensors, endings = parse_tensors(stamp.weights_file, data), config.method.KEY_ENDINGS
-            saved = SavedTensors(tensors, self.model, endings, config.saves, config.ties_weights)
-            return self._build(digest, config, saved, texts, warnings)
+            digest = content_digest(
+                {CONFIG_FILE: source, "weights": data.numpy(), **texts, **heads}
+            )
+            saved = SavedTensors(
+                parse_tensors(stamp.weights_file, data),
+                *(self.model, config.method.KEY_ENDINGS, config.saves, config.ties_weights),
+                *(config.method.SHARED_KEYS, self.readouts.modules(task)),
+            )
+            return self._build(digest, replace(config, task=task), saved, texts, heads, warnings)
 
     def _build(
         self,
@@ -169,6 +180,7 @@ class AdapterReader:
         config: AdapterConfig,
         saved: SavedTensors,
         texts: dict[str, bytes],
+        heads: dict[str, bytes],
         warnings: tuple[str, ...],
     ) -> Adapter:
         layers = LayerChanges(saved, config, self.model, self.base, self.kernels.storage_dtype)
@@ -181,8 +193,14 @@ class AdapterReader:
         parameters = {name: own for name, own in edits.items() if own}
         if parameters:
             layers.features |= Feature.TORCH_MODULES
-        vocabulary = VocabularyChanges(saved, config, self.model, self.base, layers)
+        generates = self.model.generates and not config.task
+        vocabulary = VocabularyChanges(saved, config, self.model, self.base, layers, generates)
         tower = read_tower_edit(saved, config, self.model.vision, self.base, layers)
+        readout = self.readouts.read(config.task, heads, saved, layers) if config.task else None
+        virtual = None
+        if isinstance(config.method, PromptTuning):
+            virtual = config.method.take_tokens(saved, self.model)
+        layers.replaced += ["has a head"] * bool(readout) + ["has virtual tokens"] * bool(virtual)
         saved.require_all_taken()
         if not layers.adapted and not layers.replaced:
             raise InvalidArgumentError("it would change nothing in this model. Save it again")
@@ -206,8 +224,10 @@ class AdapterReader:
             replaces=next(iter(layers.replaced), None),
             targets=targets,
             warnings=warnings + vocabulary.warnings,
-            num_bytes=size + (tower.num_bytes if tower else 0),
+            num_bytes=size + sum(own.num_bytes for own in (tower, readout, virtual) if own),
             tokenizer_bytes=own_tokenizer * _TOKENIZER_GROWTH * sum(map(len, texts.values())),
+            tasks={TASK_NAMES[config.task]: readout} if config.task else None,
+            virtual=virtual,
         )
 
 

@@ -10,6 +10,7 @@ import torch
 from loraplex.adapters.peft.config import AdapterConfig
 from loraplex.adapters.peft.keys import SavedTensors, finite
 from loraplex.adapters.peft.layers import LayerChanges
+from loraplex.adapters.peft.methods.vectors import Beft, Ia3
 from loraplex.layers.modules import TorchModule
 from loraplex.models.protocol import BaseWeights
 from loraplex.models.vision import Vision
@@ -31,6 +32,8 @@ def read_tower_edit(
     """
     if vision is None or not saved.has_any(vision.modules):
         return None
+    if isinstance(config.method, Ia3 | Beft):
+        raise InvalidArgumentError("its method is not implemented for a vision tower")
     deltas, gains, parameters = {}, {}, {}
     for module in vision.modules:
 

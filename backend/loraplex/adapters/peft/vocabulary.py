@@ -31,16 +31,22 @@ class VocabularyChanges:
         model: ModelSpec,
         base: Callable[[], BaseWeights],
         layers: LayerChanges,
+        generates: bool = True,
     ) -> None:
+        """Unless the adapter `generates`, the LM head is no part of its model."""
         self._saved, self._config, self._model = saved, config, model
         self._base, self._layers = base, layers
         self.warnings: tuple[str, ...] = ()
+        self._generates = generates
         tables, rows = self._take_tables(), self._take_rows()
+        for found in () if generates else (tables, rows):
+            found.pop(model.head, None)
         sizes = [len(table) for table in tables.values()] or [model.vocab_size]
         trained = [int(ids[-1]) + 1 for ids, _ in rows.values()]
         self.size = max(sizes + trained) if max(sizes + trained) > model.vocab_size else min(sizes)
-        modules = (model.embedding, model.head)
-        self._tables = {m: self._resized(m, tables.get(m), rows.get(m)) for m in modules}
+        self._tables: dict[Module, torch.Tensor | None] = {model.embedding: None, model.head: None}
+        for module in [*self._tables][: 1 + generates]:
+            self._tables[module] = self._resized(module, tables.get(module), rows.get(module))
 
         edits = []
         for module, table in self._tables.items():
@@ -55,8 +61,12 @@ class VocabularyChanges:
                 layers.replaced.append(f"replaces rows of {module.name}")
             edits.append(edit)
         self.embedding, self.head = edits
-        self._head_bias = self._take_head_bias() if model.head_has_bias else None
+        self._head_bias = self._take_head_bias() if model.head_has_bias and generates else None
         self._add_loras()
+        if self.embedding and model.kind == "encoder-decoder":
+            raise InvalidArgumentError(
+                "it changes the embedding, which is not implemented for an encoder-decoder model"
+            )
 
     def _take_tables(self) -> dict[Module, torch.Tensor]:
         """The matrices that PEFT would run with, where the file has them."""
@@ -74,7 +84,8 @@ class VocabularyChanges:
                 # They are one parameter in PEFT, and the head is loaded last.
                 found[embedding] = found[head] = found[head if head in found else embedding]
         for module in (embedding, head):
-            if module not in own and self._config.saves(module.name):
+            is_used = self._generates or module is embedding
+            if is_used and module not in own and self._config.saves(module.name):
                 self._saved.require(module, "own weight")
         return shared | own
 
@@ -163,6 +174,8 @@ class VocabularyChanges:
             delta = EmbeddingDelta(lookup.a.T, lookup.b.T, lookup.scale, gain)
             self.embedding = replace(self.embedding or TableEdit(), deltas=(delta,))
 
+        if not self._generates:
+            return
         shared = lookup if self._model.tied_head and (config.ties_lora or config.is_mlx) else None
         lora = layers.take_delta(head, hidden, self.size, len(shared.a) if shared else None)
         if lora is None and shared is not None:

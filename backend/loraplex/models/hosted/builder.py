@@ -10,13 +10,14 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from loraplex.models.hosted.comparison import Comparison
-from loraplex.models.hosted.ends import embedding_scale, fit_logits, token_swaps
+from loraplex.models.hosted.ends import embedding_scale, fit_logits, takes_embeddings, token_swaps
 from loraplex.models.hosted.inventory import describe
 from loraplex.models.hosted.lazy import LazyWeight, LazyWeights
 from loraplex.models.hosted.refusals import refusing
 from loraplex.models.hosted.stand_ins import rewire
 from loraplex.models.hosted.ways import Ways
 from loraplex.models.hosted.weights import HostedWeights
+from loraplex.models.native import HEADLESS
 from loraplex.models.protocol import WeightLoader
 from loraplex.models.spec import Built, ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError, shown
@@ -72,14 +73,18 @@ class HostedBuilder:
             lazy = LazyWeights(model, loader)
             for name in spec.idle_parts:
                 model.get_submodule(name).to("meta")
+            if "pooler" in spec.idle_parts:
+                model.pooler = None
             _move(model, kernels.device)
 
             log.info("comparing the ways to run the model")
             with refusing("the model fails in transformers"):
                 scale = embedding_scale(model.get_input_embeddings())
                 comparison = Comparison(model, spec, loader)
-                logit_scale, cap = fit_logits(comparison.logits)
-                swaps = token_swaps(model, spec.context_length)
+                logit_scale, cap = fit_logits(comparison.logits) if spec.generates else (1.0, None)
+                reader = model.get_encoder() if spec.kind == "encoder-decoder" else model
+                swaps = token_swaps(reader, spec.context_length)
+                spec = replace(spec, takes_embeddings=takes_embeddings(reader))
             lazy.keep()
             called = tuple(m for m in spec.torch_modules if m.name in comparison.called)
             rewire(model, spec := replace(spec, torch_modules=called), loader)
@@ -107,7 +112,21 @@ def _auto_class(raw: dict[str, Any], trust_remote_code: bool) -> str:
     is_remote = "AutoModelForCausalLM" in (raw.get("auto_map") or ())
     if is_remote and trust_remote_code:
         return "AutoModelForCausalLM"
-    if not raw.get("is_encoder_decoder"):
+    if trust_remote_code and "AutoModel" in (raw.get("auto_map") or ()):
+        return "AutoModel"
+    is_headless = bool(classes) and all(name.endswith(HEADLESS) for name in classes)
+    if raw.get("is_encoder_decoder"):
+        own = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.get(kind)
+        # BART's own checkpoints name the class without the head, which is tied.
+        if own and {*classes} <= {own, own.replace("ForConditionalGeneration", "Model")}:
+            return "AutoModelForSeq2SeqLM"
+    elif (
+        causal not in classes
+        and not raw.get("is_decoder")
+        and (kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or (causal and is_headless))
+    ):
+        return "AutoModel"
+    else:
         if multimodal and (multimodal in classes or not causal):
             return "AutoModelForImageTextToText"
         if causal and (causal in classes or not classes or is_remote):
@@ -120,7 +139,7 @@ def _auto_class(raw: dict[str, Any], trust_remote_code: bool) -> str:
             "--trust-remote-code"
         )
     raise InvalidArgumentError(
-        f"{what} is not supported. It is no causal language model in transformers "
+        f"{what} is not supported. It is no language model or text encoder in transformers "
         f"{transformers.__version__}"
     )
 

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
+from transformers import DynamicCache, EncoderDecoderCache
 
 from loraplex.kernels.batching import Batch
 from loraplex.kernels.interface import Kernels
@@ -21,10 +22,11 @@ from loraplex.layers.adaptation import DeviceAdapter, Feature
 from loraplex.layers.embedding import Embedding
 from loraplex.layers.lm_head import LmHead
 from loraplex.layers.rows import Rows
+from loraplex.models.hosted.encoder import encoder_inputs
 from loraplex.models.hosted.history import Adapters, History
 from loraplex.models.hosted.pictures import deep_features, token_types
 from loraplex.models.hosted.stand_ins import EditedCall, RowLayer, current_pass
-from loraplex.models.vision import Vision
+from loraplex.models.spec import ModelSpec
 from loraplex.runtime.errors import InvalidArgumentError
 
 # What models call their cache, both as an argument and as an output.
@@ -53,7 +55,7 @@ class SequenceModel:
     """A `Model`. The pool's pages only account for its caches, which torch allocates."""
 
     model: Any
-    vision: Vision | None
+    spec: ModelSpec
     mode: Mode
     embedding: Embedding
     lm_head: LmHead
@@ -157,24 +159,60 @@ class _SequencePass:
         return call(adapter.parameters.get(name, {}) if adapter else {})
 
     def reach_head(self, hidden: torch.Tensor) -> torch.Tensor:
-        self.hidden = hidden[-self._num_new :]
+        # An encoder-decoder's source has rows in the step, but no head reads them.
+        unread = max(0, self._num_new - len(hidden))
+        self.hidden = torch.nn.functional.pad(hidden[-self._num_new :], (0, 0, unread, 0))
         # The pass goes on to its end, where the model returns its cache.
         return hidden.new_zeros(1, 1, self._owner.embedding.module.in_features)
 
     def _run(self) -> None:
         owner, history, device = self._owner, self._history, self.embeddings.device
-        start, end = self._span.start, self._span.stop
-        arguments: dict[str, Any] = {"use_cache": owner.mode.resumes != "never"}
-        if self._cache is not None:
-            arguments[owner.cache_name] = self._cache
-        arguments |= token_types(owner.vision, history.pictures, self._span, device)
-        if history.coordinates:
-            points = torch.tensor(history.coordinates[start:], device=device)
-            arguments["position_ids"] = points.T[:, None]
-        elif owner.mode.takes_positions:
-            arguments["position_ids"] = torch.arange(start, end, device=device)[None]
         current_pass.set(self)  # each greenlet has its own variables
-        token_ids = torch.tensor(history.token_ids[start:], device=device)
-        output = owner.model(input_ids=token_ids[None], **arguments)
+        if owner.spec.kind == "encoder":
+            inputs = encoder_inputs(owner.model, history.token_ids, history.token_types, device)
+            self.hidden = owner.model(**inputs).last_hidden_state[0]
+            return
+        arguments: dict[str, Any] = {"use_cache": owner.mode.resumes != "never"}
+        if (cache := self._prefix_cache() if self._cache is None else self._cache) is not None:
+            arguments[owner.cache_name] = cache
+        token_ids = torch.tensor([history.token_ids[self._span.start :]], device=device)
+        inputs = (
+            self._decoder_inputs(token_ids) if history.source_length else self._inputs(token_ids)
+        )
+        output = owner.model(**inputs, **arguments)
         if arguments["use_cache"]:
             history.cache = output[owner.cache_name]
+
+    def _inputs(self, token_ids: torch.Tensor) -> dict[str, Any]:
+        owner, history, span, device = self._owner, self._history, self._span, token_ids.device
+        inputs = {
+            "input_ids": token_ids,
+            **token_types(owner.spec.vision, history.pictures, span, device),
+        }
+        if history.coordinates:
+            points = torch.tensor(history.coordinates[span.start :], device=device)
+            inputs["position_ids"] = points.T[:, None]
+        elif owner.mode.takes_positions:
+            before = 0 if history.prefix is None else len(history.prefix)
+            inputs["position_ids"] = (
+                before + torch.arange(span.start, span.stop, device=device)[None]
+            )
+        return inputs
+
+    def _decoder_inputs(self, token_ids: torch.Tensor) -> dict[str, Any]:
+        """Runs the encoder first, if the pass begins with the source."""
+        history, length = self._history, self._history.source_length
+        if self._span.start == 0:
+            self.embeddings, rest = self.embeddings[:length], self.embeddings[length:]
+            history.encoded = self._owner.model.get_encoder()(input_ids=token_ids[:, :length])
+            self.embeddings, token_ids = rest, token_ids[:, length:]
+        return {"encoder_outputs": history.encoded, "decoder_input_ids": token_ids}
+
+    def _prefix_cache(self) -> Any:
+        if (prefix := self._history.prefix) is None:
+            return None
+        is_pair = self._history.source_length > 0
+        cache = DynamicCache() if is_pair else DynamicCache(config=self._owner.model.config)
+        for layer, (keys, values) in enumerate(prefix.to(self.embeddings).permute(1, 2, 3, 0, 4)):
+            cache.update(keys[None], values[None], layer)
+        return EncoderDecoderCache(cache, DynamicCache()) if is_pair else cache

@@ -16,6 +16,7 @@ from loraplex.kernels.probe import poisoned_pool, relative_error
 from loraplex.kernels.tiling import LoraWeights, tile_adapter
 from loraplex.layers.adaptation import Adaptation, Feature
 from loraplex.layers.modules import Module
+from loraplex.models.hosted.encoder import encoder_inputs
 from loraplex.models.hosted.ends import telling_logits
 from loraplex.models.hosted.inventory import stack_of
 from loraplex.models.protocol import Model, WeightLoader
@@ -27,6 +28,8 @@ Steps = Sequence[tuple[int, int]]  # the tokens of each sequence in each step
 CHUNKED: Steps = ((5, 9), (1, 7), (4, 1), (3, 1), (1, 1), (1, 3))
 LENGTHS = tuple(map(sum, zip(*CHUNKED, strict=True)))
 WHOLE: Steps = ((LENGTHS[0], 0), (0, LENGTHS[1]))
+TOGETHER: Steps = ((LENGTHS[0], LENGTHS[1]),)
+_SOURCE_LENGTH = 4  # of each sequence, for an encoder-decoder
 
 _RANK = 2
 # Of the adapter's change to a module's output, beside the output itself.
@@ -41,7 +44,12 @@ class Comparison:
     def __init__(self, model: Any, spec: ModelSpec, loader: WeightLoader) -> None:
         self._loader, self._kernels = loader, loader.kernels
         self._generator = torch.Generator().manual_seed(0)
+        self._kind = spec.kind
+        self._source_length = _SOURCE_LENGTH * (spec.kind == "encoder-decoder")
+        self._num_types = max(1, getattr(model.config, "type_vocab_size", 0) or 0)
         self._token_ids = [self._draw_tokens(model, spec, length) for length in LENGTHS]
+        if spec.kind == "encoder" and (padding := getattr(model.config, "pad_token_id", None)):
+            self._token_ids[0][2] = padding  # which some models give no position
         self.called: set[str] = set()  # the norms and routers that the model calls as modules
         self._deltas: dict[Module, LoraWeights] = {}
         with ExitStack() as undo:
@@ -99,7 +107,12 @@ class Comparison:
             for i, count in enumerate(counts):
                 start, pages = sum(map(len, results[i])), range(i * each, (i + 1) * each)
                 token_ids = self._token_ids[i][start : start + count]
-                runs += [Run(token_ids, start, pages, adapters[i], state=states[i])] * (count > 0)
+                run = Run(token_ids, start, pages, adapters[i], state=states[i])
+                more: Any = {
+                    "token_types": self._types(count),
+                    "source_length": self._source_length,
+                }
+                runs += [run._replace(**more)] * (count > 0)
             batch = build_batch(runs, kernels, spec.attention_on(shard).group_size, None, windows)
             x = model.embedding.forward(batch) * nudge
             with around:
@@ -146,7 +159,13 @@ class Comparison:
                 matrix += (delta.scale * delta.b.float() @ delta.a.float()).to(matrix)
 
     def _run_plain(self, model: Any, token_ids: list[int]) -> torch.Tensor:
-        """Returns the LM head's input."""
+        """Returns the LM head's input, or an encoder's output."""
+        device, source = self._kernels.device, self._source_length
+        if self._kind == "encoder":
+            inputs = encoder_inputs(model, token_ids, self._types(len(token_ids)), device)
+            return model(**inputs).last_hidden_state[0].cpu()
+        ids = torch.tensor([token_ids], device=device)
+        inputs = {"input_ids": ids[:, :source], "decoder_input_ids": ids[:, source:]}
         seen: list[torch.Tensor] = []
 
         def at_head(_: Any, inputs: Any, y: torch.Tensor) -> torch.Tensor:
@@ -155,13 +174,16 @@ class Comparison:
 
         head = model.get_output_embeddings()
         with head.register_forward_hook(at_head):
-            logits = model(input_ids=torch.tensor([token_ids], device=self._kernels.device)).logits
-        if len(seen) != 1 or seen[0].shape[:-1].numel() != len(token_ids):
+            logits = model(**inputs if source else {"input_ids": ids}).logits
+        if len(seen) != 1 or seen[0].shape[:-1].numel() != len(token_ids) - source:
             raise InvalidArgumentError("the model does not call its LM head once for each token")
         if logits.shape[-1] != head.out_features:
             raise InvalidArgumentError("the model drops some of its logits: not implemented")
         self.logits = logits[0, -1].float().clone()
-        return seen[0].flatten(0, -2).cpu()
+        return torch.nn.functional.pad(seen[0].flatten(0, -2), (0, 0, source, 0)).cpu()
+
+    def _types(self, count: int) -> list[int]:
+        return [i % self._num_types for i in range(count)]
 
 
 def _size(tensor: torch.Tensor) -> torch.Tensor:

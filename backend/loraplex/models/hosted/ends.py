@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from loraplex.models.hosted.inventory import is_plain_linear
 from loraplex.runtime.errors import InvalidArgumentError
 
 # Logits that show a scale (the first), a cap (the second), and anything else that is done to them.
@@ -47,6 +48,27 @@ def token_swaps(model: Any, context_length: int) -> tuple[tuple[int, int], ...]:
             "the model does not look up its tokens as they are given, which is not implemented"
         )
     return tuple((token, int(found[token])) for token in every[found != every].tolist())
+
+
+def takes_embeddings(model: Any) -> bool:
+    """Whether embeddings that are given, as PEFT gives virtual tokens, count as its own do."""
+    embedding, seen = model.get_input_embeddings(), []
+    tables = [own for own in model.modules() if isinstance(own, torch.nn.Embedding)]
+    if sum(own.num_embeddings == embedding.num_embeddings for own in tables) > 1:
+        return False
+
+    def note(_: Any, inputs: Any) -> None:
+        seen.append(inputs[0])
+        raise _SeenError
+
+    token_ids = torch.arange(4, 8, device=embedding.weight.device)[None]
+    with contextlib.ExitStack() as undo:
+        for module in filter(is_plain_linear, model.modules()):
+            undo.enter_context(module.register_forward_pre_hook(note))
+        for inputs in ({"input_ids": token_ids}, {"inputs_embeds": embedding(token_ids)}):
+            with contextlib.suppress(Exception):  # a model may not take them at all
+                model(**inputs)
+    return len(seen) == 2 and torch.equal(*seen)
 
 
 def telling_logits(like: torch.Tensor) -> torch.Tensor:

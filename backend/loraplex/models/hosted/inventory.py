@@ -12,7 +12,6 @@ from transformers.pytorch_utils import Conv1D
 from loraplex.layers.modules import ExpertBank, Module, Split, TorchModule
 from loraplex.models.hosted.tp_plan import TpPlan
 from loraplex.models.native.rope_config import context_length
-from loraplex.models.protocol import ModelBuilder
 from loraplex.models.spec import ModelSpec, SequenceState
 from loraplex.models.vision import describe_hosted_vision
 from loraplex.runtime.errors import InvalidArgumentError
@@ -20,16 +19,26 @@ from loraplex.runtime.errors import InvalidArgumentError
 # Subclasses of nn.Linear whose own forward computes the same product.
 _PLAIN_SUBCLASSES = ("FalconLinear",)
 _NORM, _ROUTER = re.compile("Norm"), re.compile("Router|Gate|Gating")
-_LENGTH_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length")
+_LENGTH_KEYS = (
+    "max_position_embeddings",
+    "max_target_positions",
+    "max_seq_len",
+    "seq_length",
+    "n_positions",
+)
 # For a model whose config sets no limit, such as one with ALiBi or no attention.
 _DEFAULT_CONTEXT = 32768
 
 
-def describe(model: Any, builder: ModelBuilder) -> ModelSpec:
+def describe(model: Any, builder: Any) -> ModelSpec:
     """Its caches are a guess, which the builder corrects once it has run the model."""
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = _embedding_and_head(model)
-    idle, plan = idle_parts(model), TpPlan(model)
+    generates = builder.auto_class != "AutoModel"
+    embedding, head = _embedding_and_head(model, generates)
+    is_pair = builder.auto_class == "AutoModelForSeq2SeqLM"
+    idle, plan = () if is_pair else idle_parts(model), TpPlan(model)
+    if not generates and getattr(model, "pooler", None):  # it is part of a classifier's head
+        idle = ("pooler",)
     modules: list[Module] = []
     banks: list[ExpertBank] = []
     others: list[TorchModule] = []
@@ -64,18 +73,32 @@ def describe(model: Any, builder: ModelBuilder) -> ModelSpec:
         embedding_name=names[embedding],
         vocab_size=embedding.num_embeddings,
         hidden_size=embedding.embedding_dim,
-        context_length=_context_length(model.config.get_text_config(decoder=True)),
+        context_length=_context_length(model),
         default_targets=(),  # PEFT saves the ones that it chose
         tied_head=head.weight is embedding.weight,
-        head_name=names[head],
-        head_has_bias=head.bias is not None,
+        head_name=names[head] if generates else "lm_head",
+        head_has_bias=getattr(head, "bias", None) is not None,
+        kind="encoder-decoder" if is_pair else "decoder" if generates else "encoder",
+        generates=generates,
+        backbone="" if generates else model.base_model_prefix,
+        encoded_size=None if generates else getattr(model.config, "hidden_size", None),
+        decoder_start=_decoder_start(model) if is_pair else 0,
+        embedding_copies=tuple(
+            name
+            for own, name in names.items()
+            if is_pair
+            and isinstance(own, nn.Embedding)
+            and own is not embedding
+            and own.weight is embedding.weight
+        ),
         experts=tuple(banks),
         torch_modules=tuple(others),
         idle_parts=idle,
         vision=(vision := describe_hosted_vision(model)),
         tp_heads=plan.heads,
-        tp_fault=plan.fault,
-        lacks_pictures=not vision and (bool(idle) or hasattr(model.config, "vision_config")),
+        tp_fault=plan.fault if generates and not is_pair else "has an encoder, which is not split",
+        lacks_pictures=not vision
+        and ((generates and bool(idle)) or hasattr(model.config, "vision_config")),
         implementation="transformers",
     )
 
@@ -117,9 +140,18 @@ def idle_parts(model: Any) -> tuple[str, ...]:
     return tuple(f"{model.base_model_prefix}.{name}" for name in names)
 
 
-def _embedding_and_head(model: Any) -> tuple[nn.Embedding, nn.Linear]:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if not isinstance(embedding, nn.Embedding) or type(head).forward is not nn.Linear.forward:
+def _decoder_start(model: Any) -> int:
+    for key in ("decoder_start_token_id", "bos_token_id"):
+        if isinstance(token := getattr(model.config, key, None), int):
+            return token
+    raise InvalidArgumentError("the model's config.json lacks decoder_start_token_id")
+
+
+def _embedding_and_head(model: Any, generates: bool) -> tuple[Any, Any]:
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings() if generates else embedding
+    is_plain = not generates or type(head).forward is nn.Linear.forward
+    if not isinstance(embedding, nn.Embedding) or not is_plain:
         raise InvalidArgumentError(
             f"the model's embedding is a {type(embedding).__name__} and its head a "
             f"{type(head).__name__}. Only one Embedding and one Linear are implemented"
@@ -164,9 +196,22 @@ def _expert_modules(name: str, experts: Any) -> Iterator[tuple[str, list[Module]
         yield parameter, [Module(n, "expert", *shape, has_bias=experts.has_bias) for n in names]
 
 
-def _context_length(config: Any) -> int:
+def first_position(model: Any) -> int:
+    """RoBERTa and its kin count from just after the padding token's id."""
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else padding + 1
+
+
+def _context_length(model: Any) -> int:
+    config = (
+        model.config
+        if model.config.is_encoder_decoder
+        else model.config.get_text_config(decoder=True)
+    )
     has_rope = "rope_type" in (getattr(config, "rope_parameters", None) or ())
     if has_rope and hasattr(config, "max_position_embeddings"):
         return context_length(config)
     lengths = (getattr(config, key, None) for key in _LENGTH_KEYS)
-    return next((n for n in lengths if isinstance(n, int) and n > 0), _DEFAULT_CONTEXT)
+    found = next((n for n in lengths if isinstance(n, int) and n > 0), _DEFAULT_CONTEXT)
+    return found - first_position(model.base_model)

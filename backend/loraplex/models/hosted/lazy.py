@@ -36,10 +36,12 @@ class LazyWeights:
         self._model, self._loader, spec = model, loader, loader.spec
         # Two, because a mixture goes back and forth between its stacks.
         self._read = lru_cache(2)(self._join)
-        for module in spec.all_modules:
+        for module in spec.own_modules:
             if module.kind != "expert":
                 own = model.get_submodule(module.name)
                 self._replace(own, "weight", (module,), module.transposed)
+        for name in spec.embedding_copies:
+            self._replace(model.get_submodule(name), "weight", (spec.embedding,), False)
         for bank in spec.experts:
             own = model.get_submodule(bank.name)
             for parameter, modules in zip(bank.parameters, (bank.ups, bank.downs), strict=True):

@@ -26,7 +26,7 @@ from loraplex.models.spec import ModelSpec, PagedKV
 
 ATTENTION = "loraplex"
 # Arguments of the attention hook that change nothing, or that the mask repeats.
-_INERT_ARGUMENTS = {
+INERT_ARGUMENTS = {
     *("dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "is_causal"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
     "logits_to_keep",
@@ -213,7 +213,7 @@ class _Survey(PackedPass):
         scale, cap = arguments.pop("scaling", None), arguments.pop("softcap", None)
         if (sinks := arguments.pop("s_aux", None)) is not None:
             sinks = sinks.float().view(num_heads)
-        for name in arguments.keys() - _INERT_ARGUMENTS:
+        for name in arguments.keys() - INERT_ARGUMENTS:
             if arguments[name] is not None:
                 raise NotPackableError(f"its attention takes the argument {name}")
         heads = (num_heads * self._num_ranks, keys.shape[1] * self._num_ranks)

@@ -89,8 +89,10 @@ def rewire(model: Any, spec: ModelSpec, loader: WeightLoader) -> None:
     for other in spec.torch_modules:
         own = model.get_submodule(other.name)
         own.forward = partial(_call_module, other.name, own, own.forward)
-    model.get_submodule(spec.embedding.name).forward = _embed
-    model.get_submodule(spec.head.name).forward = _reach_head
+    for name in (spec.embedding.name, *spec.embedding_copies):
+        model.get_submodule(name).forward = _embed
+    if spec.generates:
+        model.get_submodule(spec.head.name).forward = _reach_head
     if spec.vision:
         model.get_decoder().register_forward_pre_hook(_add_text_arguments, with_kwargs=True)
 

@@ -81,7 +81,8 @@ class TracedModel:
 
     def can_replay(self, batch: Batch[DeviceAdapter]) -> bool:
         has_deep_features = any(x.shape[1] > self.first.width for _, x in batch.given)
-        return Feature.TORCH_MODULES not in features_of(batch.groups) and not has_deep_features
+        needs_torch = features_of(batch.groups) & (Feature.TORCH_MODULES | Feature.INPUT_GAINS)
+        return not needs_torch and not has_deep_features
 
     def token_inputs(self, batch: Batch[DeviceAdapter]) -> Mapping[Hashable, torch.Tensor]:
         positions, count = self.packed.positions(batch).flatten(0, -2), len(batch.token_ids)

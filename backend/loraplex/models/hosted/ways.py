@@ -10,8 +10,9 @@ from loraplex.kernels.probe import TOLERANCE
 from loraplex.layers.embedding import Embedding
 from loraplex.layers.lm_head import LmHead
 from loraplex.models.hosted import packed
-from loraplex.models.hosted.by_sequence import MODES, SequenceModel
-from loraplex.models.hosted.comparison import CHUNKED, LENGTHS, WHOLE, Comparison
+from loraplex.models.hosted.by_sequence import MODES, Mode, SequenceModel
+from loraplex.models.hosted.comparison import CHUNKED, LENGTHS, TOGETHER, WHOLE, Comparison
+from loraplex.models.hosted.encoder import PackedEncoder
 from loraplex.models.hosted.host_reads import HostReads
 from loraplex.models.hosted.refusals import first_line, refusing
 from loraplex.models.hosted.traced import trace
@@ -48,7 +49,8 @@ class Ways:
             )
         tolerance = max(least, _MARGIN * rounding)
         try:
-            return self._packed(tolerance)
+            if self.spec.kind != "encoder-decoder":
+                return (self._packed if self.spec.generates else self._packed_encoder)(tolerance)
         except Exception as error:
             log.info(
                 "the model runs by sequence, because it cannot be packed: %s", first_line(error)
@@ -87,11 +89,21 @@ class Ways:
                 log.info("the model's code runs in Python, since %s", first_line(error))
         return Built(way, spec)
 
+    def _packed_encoder(self, tolerance: float) -> Built:
+        if not self.model._can_set_attn_implementation():
+            raise packed.NotPackableError("it has no attention hook")
+        self.model.set_attn_implementation(packed.ATTENTION)
+        way = PackedEncoder(self.model, self.embedding, self.lm_head)
+        if self.comparison.error(way, self.spec, TOGETHER)[0] > tolerance:
+            raise packed.NotPackableError("its sequences mix")
+        return Built(way, replace(self.spec, implementation="transformers, packed"))
+
     def _by_sequence(self, tolerance: float) -> Built:
+        steps = CHUNKED if self.spec.generates else TOGETHER
         for mode in MODES:
             way = self._in_mode(mode)
             try:
-                error_size, states = self.comparison.error(way, self.spec, CHUNKED)
+                error_size, states = self.comparison.error(way, self.spec, steps)
             except Exception as error:
                 reason = first_line(error)
                 continue
@@ -99,7 +111,7 @@ class Ways:
                 if mode.resumes == "never":
                     log.warning("the model's cache gives other answers, so each step starts anew")
                 name = "transformers, by sequence" + ", no cache" * (mode.resumes == "never")
-                spec = replace(self.spec, caches=(_state_of(states),), implementation=name)
+                spec = replace(self.spec, caches=(_state_of(states, mode),), implementation=name)
                 return Built(way, spec)
             reason = f"they differ by {error_size:.2g}"
         raise InvalidArgumentError(
@@ -107,14 +119,15 @@ class Ways:
             f"causal ({reason})"
         )
 
-    def _in_mode(self, mode: Any) -> SequenceModel:
+    def _in_mode(self, mode: Mode) -> SequenceModel:
         ends = (self.embedding, self.lm_head, self.lm_head.kernels)
-        return SequenceModel(self.model, self.spec.vision, mode, *ends)
+        return SequenceModel(self.model, self.spec, mode, *ends)
 
 
-def _state_of(states: list[Any]) -> SequenceState:
+def _state_of(states: list[Any], mode: Mode) -> SequenceState:
     """From the sizes of the two sequences, which differ in length."""
     short, long = (state["history"].measure() for state in states)
     each = -((short.num_bytes - long.num_bytes) // (LENGTHS[1] - LENGTHS[0]))
     fixed = max(0, long.num_bytes - each * LENGTHS[1])
-    return SequenceState(each, fixed, long.window, long.window_bytes_per_token)
+    prefix = long.prefix_shape if mode.resumes == "chunks" else None
+    return SequenceState(each, fixed, long.window, long.window_bytes_per_token, prefix)

@@ -57,12 +57,18 @@ class HostedWeights:
         state |= {self.sources.renamed.get(n, n): placeholder(shapes[n], dtype) for n in left}
         model = load_state(self._skeleton, state, dtype)
 
-        self.is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-        for module in spec.all_modules:
+        table = model.get_input_embeddings().weight
+        self.is_tied = not spec.generates or table is model.get_output_embeddings().weight
+        if any(model.get_submodule(name).weight is not table for name in spec.embedding_copies):
+            raise InvalidArgumentError("the model's two halves have different embeddings")
+        for module in spec.own_modules:
             if module.kind != "expert":
                 own = model.get_submodule(module.name)
                 self._matrices[module.name] = self._find_matrix(module, own, left)
                 self._biases[module.name] = getattr(own, "bias", None)
+        if not spec.generates:
+            self._matrices[spec.head.name] = self._matrices[spec.embedding.name]
+            self._biases[spec.head.name] = None
         for bank in spec.experts:
             for module, matrix, bias in self._find_experts(bank, model, left):
                 self._matrices[module.name], self._biases[module.name] = matrix, bias
@@ -80,6 +86,9 @@ class HostedWeights:
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
         return self._by_name.read(name, *shape)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name
 
     def _find_matrix(self, module: Module, own: Any, left: set[str]) -> Reader:
         name, spec = f"{module.name}.weight", self._spec

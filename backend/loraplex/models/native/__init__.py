@@ -14,6 +14,7 @@ processor_defaults  that class's arguments, where the checkpoint's files lack th
 """
 
 import importlib
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -44,6 +45,8 @@ VISION_FAMILIES = {
     "llava": "llava",
     "llava_next": "llava",
 }
+# How the names end of the classes that have no LM head.
+HEADLESS = ("Model", "ForSequenceClassification", "ForTokenClassification")
 _LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
@@ -69,7 +72,10 @@ def read_architecture(folder: Path, settings: Settings | None = None) -> "Archit
     if not is_native(raw):
         raise _unknown(raw)
     family = family_of(raw)
-    if any(name not in family.CLASSES for name in raw.get("architectures") or ()):
+    classes = [str(name) for name in raw.get("architectures") or ()]
+    stem = re.sub("(ForCausalLM|LMHeadModel)$", "", family.CLASSES[0])
+    is_headless = bool(classes) and {*classes} <= {stem + ending for ending in HEADLESS}
+    if not is_headless and not {*classes} <= {*family.CLASSES}:
         raise _unknown(raw)
     _check_options(raw, getattr(family, "IMPLEMENTED", {}))
     for name in ("baichuan_positions", "baichuan_version"):
@@ -84,7 +90,8 @@ def read_architecture(folder: Path, settings: Settings | None = None) -> "Archit
         raise InvalidArgumentError(f"transformers rejects the model's config: {error}") from error
     if raw["model_type"] in VISION_FAMILIES:
         return _describe_with_vision(config, raw.get("text_config") or {}, family)
-    return family.describe(config)
+    own = family.describe(config)
+    return replace(own, generates=False, tied_head=True) if is_headless else own
 
 
 def _describe_with_vision(config: Any, raw: Mapping[str, Any], whole: Any) -> "Architecture":

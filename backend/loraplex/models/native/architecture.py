@@ -43,6 +43,7 @@ class Architecture:
     logit_cap: float | None = None
     normed_head: bool = False
     vision: Vision | None = None
+    generates: bool = True
 
     def spec(self) -> ModelSpec:
         blocks, final_norm = self._declare()
@@ -61,6 +62,7 @@ class Architecture:
             normed_head=self.normed_head,
             logit_cap=self.logit_cap,
             vision=self.vision,
+            generates=self.generates,
         )
 
     def build(self, loader: WeightLoader) -> Built:

@@ -45,8 +45,8 @@ class Decoder:
         return True
 
     def can_replay(self, batch: Batch[DeviceAdapter]) -> bool:
-        # An adapter's own q and k norms need torch operations.
-        return Feature.QK_NORMS not in features_of(batch.groups)
+        # These need torch operations.
+        return not features_of(batch.groups) & (Feature.QK_NORMS | Feature.INPUT_GAINS)
 
     def token_inputs(self, batch: Batch[DeviceAdapter]) -> Mapping[Hashable, torch.Tensor]:
         return self.ropes.at(batch.attention.positions)

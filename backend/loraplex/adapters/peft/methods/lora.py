@@ -9,7 +9,8 @@ import torch
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr
 
 from loraplex.adapters.peft.keys import ADAPTER_NAME, SavedTensors
-from loraplex.adapters.peft.methods.interface import Method
+from loraplex.adapters.peft.methods.interface import Method, Target
+from loraplex.adapters.peft.methods.residuals import taken_from_base
 from loraplex.adapters.peft.options import MERGE, OBJECT, STRINGS, Options
 from loraplex.adapters.peft.patterns import Pattern, look_up
 from loraplex.kernels.tiling import LoraWeights
@@ -20,9 +21,9 @@ from loraplex.runtime.validation import Rule
 MAX_RANK = 8192
 _Rank = Annotated[StrictInt, Field(ge=1, le=MAX_RANK)]
 _Number = Annotated[StrictFloat, Field(gt=-1e30, lt=1e30)]
-_RANK, _NUMBER = Rule(_Rank, f"a whole number from 1 to {MAX_RANK}"), Rule(_Number, "a number")
-_RANK_PATTERN = Rule(dict[Pattern, _Rank], "patterns with ranks")
-_ALPHA_PATTERN = Rule(dict[Pattern, _Number], "patterns with alphas")
+RANK, NUMBER = Rule(_Rank, f"a whole number from 1 to {MAX_RANK}"), Rule(_Number, "a number")
+RANK_PATTERN = Rule(dict[Pattern, _Rank], "patterns with ranks")
+ALPHA_PATTERN = Rule(dict[Pattern, _Number], "patterns with alphas")
 _INIT = Rule(StrictStr | StrictBool, "a name")
 
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
@@ -42,6 +43,7 @@ class Lora(Method):
         (r"lora_b", "mlx B"),
     )
     GAIN_NAME = "uses DoRA"
+    ADAPTS_TABLES = True
 
     rank: int
     alpha: float
@@ -51,22 +53,24 @@ class Lora(Method):
     dora: bool = False
     has_bias: bool = False
     is_mlx: bool = False
+    init: str | None = None  # one that took its first matrices out of the base's
 
     @classmethod
     def from_options(cls, options: Options) -> Self:
-        _check_initialisation(options)
+        init = _read_initialisation(options)
         if options.raw.get("lora_alpha", 0) is None:  # no tensor's shape would show a wrong guess
             raise InvalidArgumentError(
                 "its lora_alpha is null. Set it to the value used in training"
             )
         lora = cls(
-            rank=options.take("r", _RANK, 8),
-            alpha=options.take("lora_alpha", _NUMBER, 8),
-            rank_pattern=options.take("rank_pattern", _RANK_PATTERN, {}),
-            alpha_pattern=options.take("alpha_pattern", _ALPHA_PATTERN, {}),
+            rank=options.take("r", RANK, 8),
+            alpha=options.take("lora_alpha", NUMBER, 8),
+            rank_pattern=options.take("rank_pattern", RANK_PATTERN, {}),
+            alpha_pattern=options.take("alpha_pattern", ALPHA_PATTERN, {}),
             rslora=options.flag("use_rslora"),
             dora=options.flag("use_dora"),
             has_bias=options.flag("lora_bias"),
+            init=init,
         )
         if lora.dora and (lora.has_bias or options.raw.get("alora_invocation_tokens")):
             raise InvalidArgumentError(
@@ -82,14 +86,14 @@ class Lora(Method):
         kind = options.text("fine_tune_type", "lora")
         if kind not in ("lora", "dora"):
             raise InvalidArgumentError(f"its fine_tune_type is {shown(kind)}, not a LoRA. {MERGE}")
-        rank, scale = lora.take("rank", _RANK, 8), lora.take("scale", _NUMBER, 20.0)
-        if (alpha := lora.take("alpha", _NUMBER, rank)) != rank:
+        rank, scale = lora.take("rank", RANK, 8), lora.take("scale", NUMBER, 20.0)
+        if (alpha := lora.take("alpha", NUMBER, rank)) != rank:
             options.warnings.append(
                 f"it is served with scale {scale:g} and its alpha is ignored, as in mlx-lm today. "
                 f"If an early mlx-lm trained it, set scale to {scale * alpha / rank:g} and drop "
                 "alpha"
             )
-        lora.take("dropout", _NUMBER)
+        lora.take("dropout", NUMBER)
         lora.take("keys", STRINGS)
         if unknown := lora.left_on():
             raise InvalidArgumentError(
@@ -101,20 +105,24 @@ class Lora(Method):
     def ranks(self) -> list[int]:
         return sorted({self.rank, *self.rank_pattern.values()})
 
-    def take_delta(
-        self, saved: SavedTensors, module: AnyModule, shape: tuple[int, int], rank: int | None
-    ) -> LoraWeights:
-        """As in PEFT, a tied head's scale is that of its own rank and alpha, whatever `rank` is."""
-        own_rank, scale = self._rank_and_scale(saved.name(module))
-        a = saved.require(module, "A", rank or own_rank, shape[1])
-        b = saved.require(module, "B", shape[0], rank or own_rank)
+    def take_delta(self, target: Target) -> LoraWeights:
+        """As in PEFT, a tied head's scale is that of its own rank and alpha."""
+        saved, module = target.saved, target.module
+        own_rank, scale = self._rank_and_scale(target.name)
+        a = saved.require(module, "A", target.tied_rank or own_rank, target.columns)
+        b = saved.require(module, "B", target.rows, target.tied_rank or own_rank)
         has_bias = self.has_bias and module.kind != "embedding"
-        bias = saved.require(module, "B's bias", shape[0]) if has_bias else None
+        bias = saved.require(module, "B's bias", target.rows) if has_bias else None
+        if self.init and module.kind != "embedding":
+            first_a, first_b = taken_from_base(self.init, target, own_rank, scale)
+            a, b = torch.cat([a.float(), first_a]), torch.cat([b.float(), -first_b], 1)
         return LoraWeights(a, b, scale, bias)
 
     def take_stacked_deltas(
         self, saved: SavedTensors, holder: AnyModule, parameter: str, shape: tuple[int, ...]
     ) -> list[LoraWeights]:
+        if self.init:
+            raise InvalidArgumentError(f"{self.init} is not implemented for {parameter}. {MERGE}")
         if self.dora or self.has_bias:
             raise InvalidArgumentError(
                 f"it sets use_dora or lora_bias on the parameter {parameter}, which PEFT refuses "
@@ -153,15 +161,20 @@ class Lora(Method):
         return rank, alpha / (math.sqrt(rank) if self.rslora else rank)
 
 
-def _check_initialisation(options: Options) -> None:
-    """Refuses an initialisation that changed the base model's weights."""
+def _read_initialisation(options: Options) -> str | None:
+    """Returns one that changed the base's weights in a way that can be repeated. Refuses others."""
     init = options.take("init_lora_weights", _INIT, True)
     name = init.lower() if isinstance(init, str) else init
     if name in _PLAIN_INITS:
-        return
+        return None
+    if name in ("pissa", "olora"):
+        if options.raw.get("alora_invocation_tokens"):
+            raise InvalidArgumentError(f"it is an activated LoRA on {name}'s base. {MERGE}")
+        return name
     if name.startswith(_CONVERTIBLE_INITS):
         cause = (
-            "so it was trained on altered base weights. To convert it, save it with "
+            "so it was trained on altered base weights that cannot be made again. "
+            "To convert it, save it with "
             f"path_initial_model_for_weight_conversion. Or: {MERGE.lower()}"
         )
     elif name == "loftq":

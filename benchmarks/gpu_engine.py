@@ -1,5 +1,6 @@
 """Times the engine's decode steps on a random model of Llama 3 8B's shape. Needs 17 GB of disk."""
 
+import gc
 import json
 import random
 import statistics
@@ -80,17 +81,24 @@ def main() -> None:
         print(
             f"A random model of {model_bytes / 1e9:.1f} GB a step, in bf16, with rank-16 adapters"
         )
-        with Engine(Settings(model, adapters, host_cache="6GiB"), "cuda") as engine:
-            token_bytes = engine.info()["page_bytes"] / 16
-            for name, mix in mixes.items():
-                run(engine, mix)
-                step, speed = run(engine, mix)
-                size = model_bytes + adapter_bytes * len(set(mix) - {None})
-                size += len(mix) * (PROMPT_TOKENS + NEW_TOKENS / 2) * token_bytes
-                print(
-                    f"{name:25} {step * 1e3:5.2f} ms a step, {size / rate / step:.2f} of what the "
-                    f"bytes allow; {speed:5.0f} tokens/s with prefill"
-                )
+        for off in ((), ("joined-lora",), ("run-ahead",), ("joined-lora", "run-ahead")):
+            print(f"\nTurned off: {', '.join(off) or 'nothing'}")
+            settings = Settings(model, adapters, memory="8GiB", host_cache="6GiB", disable=off)
+            with Engine(settings, "cuda") as engine:
+                token_bytes = engine.info()["page_bytes"] / 16
+                for name, mix in mixes.items():
+                    run(engine, mix)
+                    step, speed = run(engine, mix)
+                    size = model_bytes + adapter_bytes * len(set(mix) - {None})
+                    size += len(mix) * (PROMPT_TOKENS + NEW_TOKENS / 2) * token_bytes
+                    print(
+                        f"{name:25} {step * 1e3:5.2f} ms a step, {size / rate / step:.2f} of what "
+                        f"the bytes allow; {speed:5.0f} tokens/s with prefill",
+                        flush=True,
+                    )
+            del engine
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

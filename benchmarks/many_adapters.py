@@ -97,7 +97,7 @@ def main() -> None:
     for size, found in spells.items():
         misses = statistics.mean(spell.miss_rate for spell in found)
         print(f"Zipf over {size:4}: {speeds[size]:.0f} tokens/s, miss rate {misses:.2f}")
-    print(f"ratio: {speeds[MANY] / speeds[FEW]:.2f} (target: 0.85 or more)")
+    print(f"ratio: {speeds[MANY] / speeds[FEW]:.2f} (target: 0.92)")
     print(f"host cache at most {max(s.most_cached for s in spells[MANY]) / 2**30:.2f} GiB (of 1)")
     print(
         f"peak memory: {peak / 2**30:.2f} GiB, {(peak - idle) / 2**30:.2f} above the start's (of 2)"

@@ -10,7 +10,7 @@ from loraplex import Engine, Request, Settings
 PASSAGES, TOKENS = 24, 512
 CASES = [
     {},
-    *({"quantize": value} for value in ("int8", "nf4")),
+    *({"quantize": value} for value in ("int8", "w8a8", "nf4")),
     *({"kv_cache_dtype": value} for value in ("bfloat16", "fp8")),
 ]
 

@@ -17,7 +17,7 @@ from loraplex.loading.download import locate_model
 from loraplex.models.choice import read_spec
 from loraplex_client import Client
 
-OURS, INT8, LIMIT = "Loraplex", "Loraplex int8", "the machine's limit"
+OURS, W8A8, LIMIT = "Loraplex", "Loraplex w8a8", "the machine's limit"
 F16, Q8 = "llama.cpp f16", "llama.cpp q8_0"
 TITLES = {
     "base": "no adapter",
@@ -28,18 +28,26 @@ TITLES = {
 # mix, ours, the other, and the least ratio
 TARGETS = [
     ("distinct", OURS, "PEFT", 6),
-    ("base", OURS, LIMIT, 0.7),
+    ("distinct", W8A8, OURS, 1.4),
+    ("base", OURS, LIMIT, 0.85),
     ("base", OURS, F16, 1.3),
     ("base", OURS, Q8, 1.3),
-    ("single", OURS, LIMIT, 0.6),
+    ("single", OURS, LIMIT, 0.75),
     ("single", OURS, F16, 1.2),
-    ("single", INT8, Q8, 1.6),
+    ("single", W8A8, Q8, 1.6),
+]
+# Loraplex's own mix, the one that it is set against, and the least ratio
+OWN_TARGETS = [
+    ("distinct", "base", 0.9),
+    ("sampled", "distinct", 0.93),
+    ("streamed", "distinct", 0.93),
+    ("four", "single", 2.5),
 ]
 
 Speeds = dict[str, dict[str, float]]  # by engine and mix
 
 
-def measure(timers: dict[str, Timer], rounds: int) -> Speeds:
+def measure(timers: dict[str, Timer], own_url: str, rounds: int) -> Speeds:
     """The engines take turns, so that a slow spell of the machine touches them all."""
     config, rates = read_spec(locate_model(MODEL)), []
     runs: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in timers}
@@ -50,26 +58,32 @@ def measure(timers: dict[str, Timer], rounds: int) -> Speeds:
         for name, timer in timers.items():
             for mix, adapters in MIXES.items():
                 # A peer takes up to a minute over these, so it does them once.
-                is_slow = name not in (OURS, INT8) and (
+                is_slow = name not in (OURS, W8A8) and (
                     name == "PEFT" or mix in ("one", "distinct")
                 )
                 if not is_slow or turn == rounds // 2:
                     runs[name][mix].append(timer(adapters))
-    typical = machine.Rates(*map(statistics.median, zip(*rates, strict=True)))
-    print(
-        f"\nsgemm: {typical.flops / 1e9:.0f} GFLOP/s. Reading: {typical.bandwidth / 1e9:.0f} GB/s"
-    )
-    speeds = {name: {mix: statistics.median(runs[name][mix]) for mix in MIXES} for name in timers}
-    return speeds | {LIMIT: machine.limits(config, typical)}
+            for mix, (adapters, keys, stream) in workload.TRAFFIC.items() if name == OURS else ():
+                timer = workload.loraplex_timer(own_url, keys=keys, stream=stream)
+                runs[name][mix].append(timer(adapters))
+    # The probe moves by a quarter between runs, so take its best, before and after the load.
+    best = machine.Rates(*map(max, zip(*rates, machine.measure(), strict=True)))
+    print(f"\nsgemm: {best.flops / 1e9:.0f} GFLOP/s. Reading: {best.bandwidth / 1e9:.0f} GB/s")
+    speeds = {
+        name: {mix: statistics.median(own) for mix, own in runs[name].items()} for name in timers
+    }
+    return speeds | {LIMIT: machine.limits(config, best)}
 
 
 def report(speeds: Speeds) -> None:
     print(f"\n{'output tokens/s':20}" + "".join(f"{mix:>10}" for mix in MIXES))
     for name, row in speeds.items():
         print(f"{name:20}" + "".join(f"{row[mix]:10.0f}" for mix in MIXES))
-    distinct = speeds[OURS]["distinct"]
-    print(f"\ndistinct / our base: {distinct / speeds[OURS]['base']:.2f} (target: 0.85)")
-    others = [name for name in speeds if name not in (OURS, INT8, LIMIT)]
+    print()
+    for mix, other, least in OWN_TARGETS:
+        speed, ratio = speeds[OURS][mix], speeds[OURS][mix] / speeds[OURS][other]
+        print(f"{mix} ({speed:.0f} tokens/s) / {other}: {ratio:.2f} (target: {least})")
+    others = [name for name in speeds if name not in (OURS, W8A8, LIMIT)]
     best = sorted(others, key=lambda name: speeds[name]["distinct"])[-1:]
     for mix, ours, other, least in [*(("distinct", OURS, name, 3) for name in best), *TARGETS]:
         if other in speeds:
@@ -80,7 +94,7 @@ def report(speeds: Speeds) -> None:
 def draw(speeds: Speeds, path: Path) -> None:
     figure, names = Figure(figsize=(9, 2.6), layout="constrained"), list(speeds)[-2::-1]
     for axes, (mix, title) in zip(figure.subplots(1, 4, sharey=True), TITLES.items(), strict=True):
-        colours = ["#1f6fb2" if name in (OURS, INT8) else "#b0b7bd" for name in names]
+        colours = ["#1f6fb2" if name in (OURS, W8A8) else "#b0b7bd" for name in names]
         values = [speeds[name][mix] for name in names]
         axes.bar_label(axes.barh(names, values, color=colours), fmt="%.0f", padding=2)
         widest = max(speeds[name][mix if mix == "single" else "base"] for name in names)
@@ -115,7 +129,7 @@ def main() -> None:
             name: stack.enter_context(local_server(MODEL, folder, "--memory=1GiB", *flags))
             for name, flags in {
                 OURS: ["--device=cpu"],
-                INT8: ["--device=cpu", "--quantize=int8"],
+                W8A8: ["--device=cpu", "--quantize=w8a8"],
             }.items()
         }
         timers = {name: workload.loraplex_timer(server.url) for name, server in servers.items()}
@@ -125,7 +139,7 @@ def main() -> None:
             timers["vLLM"] = peers.vllm_timer(args.vllm)
         if not args.no_peft:
             timers["PEFT"] = peers.peft_timer(MODEL, folder)
-        report(speeds := measure(timers, args.runs))
+        report(speeds := measure(timers, servers[OURS].url, args.runs))
         with Client(servers[OURS].url) as client:
             info = client.info()
         used = info["cached_pages"] + info["adapter_pages"]

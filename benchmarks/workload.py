@@ -24,6 +24,13 @@ MIXES: dict[str, Mix] = {
     "distinct": NAMES,
     "single": [NAMES[0]],
 }
+# What people send besides: each has a mix, more sampling keys, and whether it is streamed.
+SAMPLED = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}
+TRAFFIC: dict[str, tuple[Mix, dict[str, float], bool]] = {
+    "four": (NAMES[:4], {}, False),
+    "streamed": (NAMES, {}, True),
+    "sampled": (NAMES, SAMPLED, False),
+}
 
 
 class Timer(Protocol):
@@ -42,13 +49,24 @@ def fresh_prompt(length: int = PROMPT_TOKENS) -> list[int]:
     return random.choices(range(100, VOCAB_SIZE), k=length)
 
 
-def loraplex_timer(url: str, prompt_tokens: int = PROMPT_TOKENS) -> Timer:
+def loraplex_timer(
+    url: str,
+    prompt_tokens: int = PROMPT_TOKENS,
+    keys: dict[str, float] | None = None,
+    stream: bool = False,
+) -> Timer:
+    async def ask(client: AsyncClient, adapter: str | None, new_tokens: int) -> int:
+        prompt = fresh_prompt(prompt_tokens)
+        sampling = SAMPLING | (keys or {}) | {"max_tokens": new_tokens}
+        if not stream:
+            return len((await client.generate(prompt, adapter, **sampling)).token_ids)
+        return sum([len(own.token_ids) async for own in client.stream(prompt, adapter, **sampling)])
+
     async def run(mix: Mix, new_tokens: int) -> float:
         async with AsyncClient(url) as client:
             await client.is_ready()
-            sampling, start = SAMPLING | {"max_tokens": new_tokens}, time.perf_counter()
-            asks = (client.generate(fresh_prompt(prompt_tokens), a, **sampling) for a in mix)
-            answers = await asyncio.gather(*asks)
-            return sum(len(answer.token_ids) for answer in answers) / (time.perf_counter() - start)
+            start = time.perf_counter()
+            counts = await asyncio.gather(*(ask(client, adapter, new_tokens) for adapter in mix))
+            return sum(counts) / (time.perf_counter() - start)
 
     return lambda mix, new_tokens=NEW_TOKENS: asyncio.run(run(mix, new_tokens))

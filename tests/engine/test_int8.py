@@ -1,11 +1,13 @@
-"""With --quantize int8, the engine equals PEFT on a base model whose matrices were rounded so."""
+"""With int8 or w8a8, the engine equals PEFT on a base model whose matrices were rounded so."""
 
 import pytest
 import torch
 import transformers
 
-from loraplex.loading.formats.int8 import Int8
-from tests.support.engines import DEVICE, check_staggered, greedy, make_engine
+from loraplex import InvalidArgumentError
+from loraplex.kernels.probe import relative_error
+from loraplex.loading.formats.int8 import Int8, W8a8
+from tests.support.engines import DEVICE, check_staggered, greedy, make_engine, make_kernels
 from tests.support.judge import Judge
 from tests.support.tiny import random_prompt
 
@@ -30,6 +32,9 @@ def rounded_judge(tiny, folder):
         ("qwen2", {}),
         ("gpt2", {}),
         ("phi3", {"tensor_parallel": 2}),
+        ("llama", {"quantize": "w8a8"}),
+        ("gpt2", {"quantize": "w8a8", "model_impl": "transformers"}),
+        ("phi3", {"quantize": "w8a8", "tensor_parallel": 2}),
         pytest.param("llama", {"kernels": "triton"}, marks=pytest.mark.slow),
     ],
     ids=str,
@@ -38,7 +43,8 @@ def test_int8_equals_peft_on_the_rounded_model(zoo, tmp_path, family, settings):
     tiny, is_interpreted = zoo[family], "kernels" in settings and DEVICE == "cpu"
     count, gap = (2, 0) if is_interpreted else (12, 2)
     requests = [greedy(random_prompt(21), name, count) for name in ("full", None, "q-v")]
-    with make_engine(tiny, quantize="int8", **settings) as engine:
+    cpu = {"kernels": "cpu"} if "quantize" in settings else {"quantize": "int8"}
+    with make_engine(tiny, **cpu, **settings) as engine:
         check_staggered(engine, rounded_judge(tiny, tmp_path), requests, gap)
         with pytest.raises(AssertionError):
             check_staggered(engine, tiny.judge, requests[:1])
@@ -55,3 +61,21 @@ def test_an_adapters_own_head_is_not_rounded(variants, tmp_path):
 def test_a_row_of_zeros_stays_zeros():
     whole, scales = Int8().from_dense(torch.tensor([[0.0, 0.0], [-2.0, 0.5]]), torch.device("cpu"))
     assert (whole.tolist(), scales.tolist()) == ([[0, 0], [-127, 32]], [0, pytest.approx(2 / 127)])
+
+
+@pytest.mark.parametrize("depth", [1, 75, 30001])
+def test_whole_number_products_neither_overflow_nor_hide_a_fault(depth):
+    kernels, own = make_kernels("cpu-float32"), W8a8()
+    matrix = own.from_dense(torch.cat([torch.ones(1, depth), torch.randn(20, depth)]), "cpu")
+    x = torch.randn(13, depth) * torch.logspace(-20, 20, 13)[:, None]
+    x[0], x[1], x[2, 0], x[3, -1], x[4, 0] = 3, 0, torch.nan, torch.inf, 1e4 * x[4, 0]
+    actual, expected = kernels.matmul(x, own.pack([matrix], kernels)), x @ own.dequantize(matrix).T
+    assert not actual[1].any()
+    assert not actual[2:4].isfinite().any()
+    for row in (0, *range(4, 13)):
+        assert relative_error(actual[row], expected[row]) < (1e-4 if depth < 100 else 5e-3)
+
+
+def test_w8a8_needs_the_cpu_kernels(tiny):
+    with pytest.raises(InvalidArgumentError, match=r"triton kernels lack\. Use --quantize int8"):
+        make_engine(tiny, quantize="w8a8", kernels="triton")

@@ -119,3 +119,20 @@ def test_drafts_change_no_token(tiny, sampling):
         assert drafted.token_logprobs == pytest.approx(plain.token_logprobs, abs=1e-4)
     assert steps[1]["drafted_tokens"] > steps[1]["accepted_tokens"] > 0
     assert steps[1]["steps"] < steps[0]["steps"]
+
+
+def test_on_the_cpu_an_adapter_is_in_the_pool_or_in_the_host_cache(tiny):
+    with make_engine(tiny, kernels="cpu", memory="300KiB", prefix_cache="off") as engine:
+        pool, cache = engine._loop._runner.pool, engine._loop._intake.adapters.cache
+
+        def is_in_pool(name):
+            pages = cache.latest(tiny.adapters / name).adapter.adaptation.tiled.pages
+            return 0 <= pages[0].data_ptr() - pool.pages.data_ptr() < pool.pages.nbytes
+
+        cached(engine, tiny, "full")
+        assert is_in_pool("full")
+        assert cache.num_bytes < engine.info()["adapter_pages"] * pool.page.num_bytes / 10
+        cached(engine, tiny, "wide")
+        assert (is_in_pool("full"), is_in_pool("wide")) == (False, True)
+        cached(engine, tiny, "full")
+        assert cache.num_loads == 2

@@ -135,3 +135,15 @@ def test_penalties_read_each_token_a_bounded_number_of_times():
     for _ in range(500):
         token_ids.append(int(choose_tokens(logits, [own])))
     assert len(token_ids) <= token_ids.num_read <= 3 * len(token_ids)
+
+
+@pytest.mark.parametrize("top_p", [1e-9, 0.5, 0.9, 1])
+def test_the_cpu_kernel_draws_the_token_that_torch_does(top_p, monkeypatch):
+    torch.manual_seed(0)
+    logits = torch.randn(200, 1003) * torch.tensor([0.1, 1, 3, 8]).repeat(50)[:, None]
+    logits[:, ::7], logits[::2, 100:200] = -torch.inf, logits[::2, 101:102]  # and ties
+    params = SamplingParams(temperature=0.8, top_p=top_p)
+    draws = [Draw(params, str(seed), [0], 1, ()) for seed in range(len(logits))]
+    in_kernel = choose_tokens(logits, draws).tolist()
+    monkeypatch.setattr("loraplex.sampling.sampler.is_only_top_p", lambda _: False)
+    assert in_kernel == choose_tokens(logits, draws).tolist()

@@ -45,6 +45,7 @@ def test_no_step_needs_a_variant_that_start_up_left_out(zoo, monkeypatch, quanti
     monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
     rank, _ = load_on_meta(zoo["gemma3"].model, quantize)
     runner, spec, kernels, pool = ModelRunner(rank), rank.spec, rank.kernels, rank.pool
+    kernels.joins_lora = True
     runner.launch_every_variant(lambda *_: None)
     compiled = set(variants)
     assert len(compiled) > 10
@@ -53,7 +54,7 @@ def test_no_step_needs_a_variant_that_start_up_left_out(zoo, monkeypatch, quanti
     for _ in range(40):
         width = spec.vocab_size + draw.choice([0, 0, 1, 8, 16, 100])
         head = TableEdit(torch.empty(width, spec.hidden_size, dtype=kernels.dtype))
-        features = Feature(draw.randrange(2 ** len(Feature)))
+        features = draw.choice([Feature.PROJECTIONS, Feature(draw.randrange(2 ** len(Feature)))])
         own = Adaptation(empty, features, width, head=head if width > spec.vocab_size else None)
         adapters = [own.place(pool, []) for _ in range(draw.choice([1, 3]))]
         lengths = draw.choice([[1], [1, 1, 1, 2, 17]])

@@ -116,3 +116,33 @@ def test_an_adapter_too_large_for_the_cache_is_not_kept_out_by_steady_traffic():
         leases.append(cache.ask(name))
         cache.release(leases.pop(0))
     assert huge in cache.ready
+
+
+def test_an_adapter_in_steady_use_outlasts_a_sweep_of_others():
+    cache = Cache(100)
+    for name in ["hot-30"] * 3 + [f"once{number}-30" for number in range(20)] + ["hot-30"]:
+        cache.release(cache.ask(name))
+    assert cache.store.num_loads == 21
+
+
+def test_old_uses_fade():
+    cache = Cache(100)
+    for name in ["was-40"] * 50 + ["a-40", "b-40"] * 300:
+        cache.release(cache.ask(name))
+    before = cache.store.num_loads
+    for name in ["a-40", "b-40"] * 10:
+        cache.release(cache.ask(name))
+    assert cache.store.num_loads == before
+
+
+def test_an_idle_adapter_in_the_pool_takes_no_room_until_it_is_used_or_leaves():
+    cache, adapters = Cache(100), {}
+    for name in ("hot-60", "hot-60", "once-60", "late-60"):
+        lease = cache.ask(name)
+        adapters[name] = lease.entries[Path(name)].adapter
+        cache.store.lend(adapters[name], 59)
+        assert cache.store.num_bytes >= 60
+        cache.release(lease)
+    assert (cache.store.num_bytes, cache.store.num_loads, cache.store.num_drops) == (3, 3, 0)
+    assert [cache.store.take_back(adapters[name]) for name in ("hot-60", "once-60")] == [1, 0]
+    assert cache.store.num_bytes == 61

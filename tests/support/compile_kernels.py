@@ -70,6 +70,18 @@ def compile_instead_of_launching(target):
     JITFunction.run = run
 
 
+def launch_joined(kernels, x, batch, pool):
+    def project(*widths):
+        linear = Linear(x.new_empty(sum(widths), 1).expand(-1, 4096), None, 4096, widths, 0)
+        return kernels.project_for_next(x, linear, batch.lora, pool)
+
+    kernels.joins_lora = True
+    kernels.add_norm(x, project(4096), Norm(x[0].float(), None, 1e-5))
+    kernels.activate(project(1024, 1024), GELU)
+    qkv = project(4096, 1024, 1024)
+    kernels.rotate_and_store(qkv, x.float(), None, 0.0, pool.kv[0], batch.attention)
+
+
 def launch_everything(dtype):
     kernels = TritonKernels(torch.device("cpu"), dtype)
     pool = Pool(PageShape(32, 8, 128, dtype), 1, kernels.device)
@@ -99,6 +111,8 @@ def launch_everything(dtype):
         kernels.rotate_and_store(qkv, x.float(), None, 0.0, narrow, batch.attention)
         kernels.attention(q, narrow, batch.attention, Attention(0.1))
         kernels.activate(qkv, GELU)
+        if len(x) == 1:
+            launch_joined(kernels, x, batch, pool)
         for coding in codings:
             kernels.matmul(x, Linear(whole.view(torch.uint8), None, 4096, (4096,), 0, None, coding))
         for linear in experts:

@@ -23,10 +23,13 @@ from loraplex.kernels.layout import PAGE_TOKENS
 from loraplex.layers.sharding import Group
 from loraplex.loading.checkpoint import Checkpoint
 from loraplex.loading.download import locate_model
+from loraplex.loading.formats.dense import Dense
+from loraplex.loading.formats.int8 import W8a8
 from loraplex.loading.nf4 import as_served
 from loraplex.models.choice import read_spec
 from loraplex.models.spec import ModelSpec
 from loraplex.multimodal.encoder import Encoder
+from loraplex.multimodal.packed_linears import PackedLinears
 from loraplex.multimodal.tower import Tower
 from loraplex.runner import resources
 from loraplex.runner.model_runner import ModelRunner
@@ -162,7 +165,10 @@ def _load_tower(plan: RankPlan, checkpoint: Checkpoint, text: TextRules) -> Towe
     use_threads(plan.threads)
     dtype = torch.float32 if plan.device.type == "cpu" else plan.rounding or checkpoint.dtype
     weights = as_served(checkpoint, spec, plan.settings.quantize, plan.device)
-    return Tower(vision, weights, plan.device, dtype, plan.rounding)
+    packer = None
+    if plan.device.type == "cpu" and plan.settings.kernels in ("auto", "cpu"):
+        packer = PackedLinears(W8a8() if plan.settings.quantize == "w8a8" else Dense(plan.rounding))
+    return Tower(vision, weights, plan.device, dtype, plan.rounding, packer)
 
 
 def _load(plan: RankPlan, folder: Path, checkpoint: Checkpoint) -> ModelRunner:

@@ -33,6 +33,7 @@ from loraplex.engine.queue_limiter import QueueLimiter
 from loraplex.engine.reading import Reading
 from loraplex.engine.request_state import RequestState
 from loraplex.engine.resident_adapters import ResidentAdapters, needs_of
+from loraplex.engine.run_ahead import RunAhead
 from loraplex.engine.sample import Sample
 from loraplex.engine.stats import EngineStats
 from loraplex.engine.step_faults import Items, run_isolating_faults
@@ -99,12 +100,16 @@ class EngineLoop:
         self._settings, self._threads = parts.settings, parts.threads
         self._limiter = QueueLimiter(settings.max_queue, settings.weight)
         self._backlog = Backlog(max(_LEAST_MAX_SAMPLES, parts.scheduler.max_batch_tokens))
-        self._residents = ResidentAdapters(parts.runner)
+        self._residents = ResidentAdapters(parts.runner, parts.intake.adapters.cache)
+        self._ahead = RunAhead(parts.runner, parts.scheduler, self._samples)
         self._meter = CostMeter(parts.scheduler.shares, parts.runner.rank.kernels.device)
         self._stats = EngineStats()
         self.mailboxes = Mailboxes(self._prepare_thread)
         self.inspector = Inspector(parts, self._residents, self._states, self._limiter, self._stats)
         try:
+            is_plain_gpu = parts.runner.side_stream and not parts.spec.state
+            if is_plain_gpu and "run-ahead" not in settings.disable:
+                self._ahead.turn_on()
             for selection in parts.intake.adapters.pin(settings.pin):
                 self._pin(selection)
         except BaseException:
@@ -273,11 +278,20 @@ class EngineLoop:
 
     def _compute(self, items: Items) -> list[list[Work]]:
         """Returns each item's works, whose heads hold the results."""
-        works = [self._samples[item.sequence].works(item, self._residents) for item in items]
+        begun, steps = self._ahead.take(items)
+        works = [
+            begun.get(item.sequence) or self._samples[item.sequence].works(item, self._residents)
+            for item in items
+        ]
+        pairs = zip(items, works, strict=True)
+        new = [work for item, own in pairs if item.sequence not in begun for work in own]
         with self._meter.step(items, works):
-            step = launch(self._runner, [work for own in works for work in own], self._meter.heads)
+            if new:
+                steps.append(launch(self._runner, new, self._meter.heads))
+            self._ahead.launch_after(items, works)
             with self._meter.collecting():
-                step.collect()
+                for step in steps:
+                    step.collect()
         return works
 
     def _advance(self, sample: Computation, item: ScheduledTokens, works: list[Work]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
+from loraplex.adapters.cache.host_cache import HostCache
 from loraplex.adapters.peft.reader import Adapter
 from loraplex.adapters.selection import Selection
 from loraplex.layers.adaptation import DeviceAdapter
@@ -24,8 +25,11 @@ def needs_of(selection: Selection | None) -> tuple[AdapterNeed, ...]:
 class ResidentAdapters:
     """The scheduler says whose pages are whose. This fills them, when a step first needs them."""
 
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
+    def __init__(self, runner: ModelRunner, cache: HostCache) -> None:
+        self._runner, self._cache = runner, cache
+        # A pool in host memory holds an adapter's only copy.
+        self._moves = runner.pool.pages.is_cpu and runner.rank.group.size == 1
+        self._moved: dict[str, Adapter] = {}
         self._placed: dict[str, DeviceAdapter] = {}  # by digest
         # A mix lives for as long as a sample holds on to it.
         self._mixes: WeakValueDictionary[object, DeviceAdapter] = WeakValueDictionary()
@@ -34,7 +38,10 @@ class ResidentAdapters:
         return digest in self._placed
 
     def forget(self, digest: str) -> None:
+        """Call it before anything is written to the pages that the adapter has lost."""
         self._placed.pop(digest, None)
+        if (adapter := self._moved.pop(digest, None)) and self._cache.take_back(adapter):
+            adapter.adaptation.tiled.move_out()
 
     def get(
         self, selection: Selection, pages: Sequence[Sequence[int]], *, active: bool = True
@@ -58,4 +65,8 @@ class ResidentAdapters:
     def _place(self, adapter: Adapter, pages: Sequence[int]) -> DeviceAdapter:
         if adapter.digest not in self._placed:
             self._placed[adapter.digest] = self._runner.place(adapter.adaptation, pages)
+            if self._moves:
+                (tiled := adapter.adaptation.tiled).move_into(self._runner.pool, pages)
+                self._moved[adapter.digest] = adapter
+                self._cache.lend(adapter, len(tiled.pages) * tiled.page_bytes)
         return self._placed[adapter.digest]

@@ -67,6 +67,19 @@ class Sample(Computation):
             works.append(self._work(run, item.draft[: index + 1]))
         return works
 
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether a token is drawn in a way that does not depend on the one before it."""
+        return not (self._guide or self._drafter or self.prepared.params.is_penalised)
+
+    def work_after(self, item: ScheduledTokens, work: Work) -> Work | None:
+        """For the token that the launched work is drawing, unless that is sure to be the last."""
+        if self._lengths.is_over(self.num_generated + 1):
+            return None
+        (head,) = (own for own in work.heads if isinstance(own, NextToken))
+        run = self._run([0], item.end, item, work.run.adapter)
+        return self._work(run._replace(queued_token=head.queued_token), (0,))
+
     def _work(self, run: Run[DeviceAdapter], draft: tuple[int, ...] = ()) -> Work:
         params, prompt = self.prepared.params, self.prepared.prompt
         end = run.start + len(run.token_ids)

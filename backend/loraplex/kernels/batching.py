@@ -16,6 +16,7 @@ from loraplex.kernels.layout import (
     AttentionBatch,
     LoraBatch,
 )
+from loraplex.kernels.memory import for_upload
 from loraplex.kernels.tiling import PlacedAdapter
 
 
@@ -51,6 +52,8 @@ class Run(NamedTuple, Generic[A]):
     prefix: torch.Tensor | None = None
     token_types: Sequence[int] = ()  # for an encoder: which text of a pair each token is of
     source_length: int = 0  # the first tokens of the sequence, which are for the model's encoder
+    # Its one token, if that is still on the device. Then all of the step's runs have one.
+    queued_token: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,8 @@ def build_batch(
         **adapted,
         **_locate(runs, windows, block_tokens, padding),
     )
+    if queued := [run.queued_token for run in runs if run.queued_token is not None]:
+        sent["token_ids"][: len(runs)] = torch.stack(queued)
     attention = AttentionBatch(
         sent["positions"],
         sent["slots"].view(len(windows), -1),
@@ -221,6 +226,9 @@ def _send(
         spans[name] = slice(len(flat), len(flat) + len(table))
         # Keep each on 16 bytes: Triton-lang compiles a kernel again for each new alignment.
         flat += table + [0] * (len(table) % 2)
-    host = torch.from_numpy(np.array(flat, np.int64))
-    buffer = host.to(device) if static is None else static[: len(host)].copy_(host)
+    host = for_upload(torch.from_numpy(np.array(flat, np.int64)), device)
+    if static is None:
+        buffer = host.to(device, non_blocking=True)
+    else:
+        buffer = static[: len(host)].copy_(host, non_blocking=True)
     return {name: buffer[span] for name, span in spans.items()}

@@ -27,6 +27,7 @@ class Kernels(ABC):
     name: str
     # Steps that between them launch every variant of every kernel, as the lengths of their runs.
     warm_up_steps: tuple[tuple[int, ...], ...] = ()
+    joins_lora = False  # whether `project_for_next` may leave work over. The runner sets it
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -71,6 +72,10 @@ class Kernels(ABC):
             weight = decode(unpack_codes(weight, coding.code), coding, linear.in_features)
         return functional.linear(x, weight, linear.bias)
 
+    def matmul_plain(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        """x @ matrix.T, for a small matrix that is not packed."""
+        return x @ matrix.T
+
     def matmul_experts(
         self, x: torch.Tensor, experts: Experts, starts: torch.Tensor
     ) -> torch.Tensor:
@@ -86,6 +91,19 @@ class Kernels(ABC):
         if batch:
             self.add_lora(y, x, linear, batch, pool)
         return y
+
+    def project_for_next(
+        self, x: torch.Tensor, linear: Linear, batch: LoraBatch | None, pool: Pool
+    ) -> torch.Tensor:
+        """As `project`, if the result only goes to `add_norm`, `activate` or `rotate_and_store`.
+
+        A back end may return what is no tensor, and finish the work in there.
+        """
+        return self.project(x, linear, batch, pool)
+
+    def finish(self, projected: torch.Tensor) -> torch.Tensor:
+        """Makes a result of `project_for_next` fit for any use."""
+        return projected
 
     @abstractmethod
     def query_block_tokens(self, group_size: int, longest_run: int) -> int:

@@ -37,3 +37,8 @@ class Arena:
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.take(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def for_upload(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from memory that is not pinned may wait for all the work queued on the GPU."""
+    return host.pin_memory() if device.type == "cuda" else host

@@ -15,6 +15,7 @@ from loraplex.runtime.errors import LoraplexError
 # The largest error, over the largest value, that rounding explains: a few units in the last
 # place for half precision, and sums of thousands of terms for fp32. TF32 would fail.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2, FP8: 0.15}
+_ROUNDED_INPUTS = 1e-4  # of a product in whole numbers
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -171,6 +172,8 @@ def check_kernels(
     expected = run(ReferenceKernels())
     for operation, actual in run(kernels).items():
         tolerance = TOLERANCE[kernels.kv_dtype if operation == "attention" else kernels.dtype]
+        if operation == "matmul" and packed and packed.weight.dtype == torch.int16:
+            tolerance = _ROUNDED_INPUTS
         error = relative_error(actual, expected[operation])
         if error > tolerance:
             raise LoraplexError(

@@ -43,7 +43,7 @@ class NotFiniteError(ValueError):
 class TiledAdapter:
     """An adapter in host memory, ready to be copied into any free pages."""
 
-    pages: Sequence[torch.Tensor]  # uint8
+    pages: list[torch.Tensor]  # uint8
     page_bytes: int
     table: np.ndarray  # as if the pages lay at the start of the pool
     tile_entries: np.ndarray  # which entries of the table are offsets of tiles
@@ -53,6 +53,14 @@ class TiledAdapter:
         """A copy that the GPU can fetch by itself. Page by page, so that blocks are reused."""
         with torch.cuda.device(device):
             return replace(self, pages=[page.pin_memory() for page in self.pages])
+
+    def move_into(self, pool: Pool, page_ids: Sequence[int]) -> None:
+        """Swaps its pages for those that it was placed in. It must `move_out` to outlast them."""
+        self.pages[:] = [pool.pages[page_id] for page_id in page_ids[: len(self.pages)]]
+
+    def move_out(self) -> None:
+        image = reserve(len(self.pages) * self.page_bytes).view(-1, self.page_bytes)
+        self.pages[:] = [own.copy_(page) for own, page in zip(image, self.pages, strict=True)]
 
     def place(
         self, pool: Pool, page_ids: Sequence[int], copying: Copying = nullcontext
@@ -132,7 +140,7 @@ def tile_adapter(
     image = reserve(_round_up(plan.end, page.num_bytes))
     if (bad := cut_tiles(image.data_ptr(), cuts)) >= 0:
         raise NotFiniteError(bad)
-    pages = image.view(-1, page.num_bytes).unbind()
+    pages = list(image.view(-1, page.num_bytes))
     return TiledAdapter(pages, page.num_bytes, table, plan.tile_entries, num_targets)
 
 

@@ -4,7 +4,8 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -19,6 +20,7 @@ from loraplex.launch.supervisor import Supervisor, catch_signals
 from loraplex.launch.triton_binary import triton_command
 from loraplex.loading.download import locate_model
 from loraplex.models.native import is_native
+from loraplex.runtime.cache_folder import cache_root, start_compiling
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, shortage_remedy
 from loraplex.runtime.parsing import read_object
 from loraplex.runtime.settings import Settings
@@ -47,7 +49,7 @@ def serve(models: Sequence[TritonModel], server: ServerOptions, *, verbose: bool
         ignored.warn(warning)
     catch_signals()
     try:
-        with tempfile.TemporaryDirectory(prefix="loraplex-") as home:
+        with tempfile.TemporaryDirectory(prefix="loraplex-") as home, _compiling(models):
             for model in models:
                 console.print(f"Finding {escape(model.settings.model)}")
                 _fetch(model.settings)
@@ -60,6 +62,20 @@ def serve(models: Sequence[TritonModel], server: ServerOptions, *, verbose: bool
         if remedy := shortage_remedy(error):
             raise LoraplexError(remedy) from None
         raise
+
+
+@contextmanager
+def _compiling(models: Sequence[TritonModel]) -> Iterator[None]:
+    """The first time, the CPU kernels compile while models are fetched and Triton starts."""
+    is_wanted = any(model.device == "cpu" for model in models)
+    if not is_wanted or any(cache_root().glob("kernels-*/program.run-*")):
+        yield
+        return
+    with start_compiling() as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def _fetch(settings: Settings) -> None:

@@ -34,7 +34,10 @@ class ForwardContext:
         self._norms = batch.lora if Feature.NORMS in features else None
         self._qk_norms = batch.lora if Feature.QK_NORMS in features else None
 
-    def linear(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, linear: Linear, *, for_next: bool = False) -> torch.Tensor:
+        """See `Kernels.project_for_next`."""
+        if for_next and self.features == Feature.PROJECTIONS:
+            return self.kernels.project_for_next(x, linear, self.rows.lora, self.pool)
         return self.rows.linear(x, linear)
 
     def attend(

@@ -56,6 +56,6 @@ class Embedding:
             at = torch.searchsorted(edit.token_ids, token_ids).clamp_max(len(edit.rows) - 1)
             x = torch.where((edit.token_ids[at] == token_ids)[:, None], edit.rows[at], x)
         for a, b, scale, gain in edit.deltas:
-            x = x + scale * (a[token_ids].float() @ b)
+            x = x + scale * self.kernels.matmul_plain(a[token_ids].float().contiguous(), b.T)
             x = x if gain is None else x * gain
         return x.to(self.kernels.dtype)

@@ -44,7 +44,8 @@ class LmHead:
         for adapter, rows in groups.items():
             if (edit := adapter.head) and edit.rows is not None:
                 index = torch.tensor(rows, device=hidden.device)
-                logits[index[:, None], edit.token_ids] = hidden[index] @ edit.rows.T
+                own_logits = kernels.matmul_plain(hidden[index], edit.rows)
+                logits[index[:, None], edit.token_ids] = own_logits
         if any(Feature.HEAD in adapter.features for adapter in groups):
             lora = build_lora_batch(groups, len(hidden), kernels)
             kernels.add_lora(logits, hidden, head, lora, pool)

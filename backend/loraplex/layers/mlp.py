@@ -16,5 +16,5 @@ class MlpLayer:
 
     def forward(self, context: ForwardContext, x: torch.Tensor) -> torch.Tensor:
         """Returns this rank's partial result."""
-        x = context.kernels.activate(context.linear(x, self.up), self.activation)
-        return context.linear(x, self.down)
+        x = context.kernels.activate(context.linear(x, self.up, for_next=True), self.activation)
+        return context.linear(x, self.down, for_next=True)

@@ -13,6 +13,7 @@ from loraplex.kernels.tiling import LoraWeights
 from loraplex.models.protocol import BaseWeights
 from loraplex.models.vision import PREFIX, Vision, build_vision_model
 from loraplex.multimodal.cache import Encoded
+from loraplex.multimodal.packed_linears import PackedLinears
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.text.processor import Pixels
 
@@ -44,6 +45,7 @@ class Tower:
         device: torch.device,
         dtype: torch.dtype,
         rounding: torch.dtype | None,
+        packer: PackedLinears | None = None,
     ) -> None:
         self._vision, self._device, self._dtype = vision, device, dtype
         if device.type == "cuda" and dtype == torch.float32:
@@ -51,7 +53,11 @@ class Tower:
         self._model = build_vision_model(vision)
         for name, own in self._model.state_dict(keep_vars=True).items():
             stored = weights.read(PREFIX + name, *own.shape)
-            own.data = stored.to(rounding or stored.dtype).to(device, dtype, copy=True)
+            path, _, part = name.rpartition(".")
+            if packer and part == "weight" and type(self._model.get_submodule(path)) is nn.Linear:
+                packer.rewire(self._model.get_submodule(path), stored)
+            else:
+                own.data = stored.to(rounding or stored.dtype).to(device, dtype, copy=True)
         self._model.to(device)
 
     @torch.no_grad()

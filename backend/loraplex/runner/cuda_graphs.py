@@ -1,6 +1,5 @@
 """Replays decode steps as CUDA graphs. Launching their kernels takes longer than running them."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,12 +10,12 @@ from loraplex.kernels.layout import PAGE_TOKENS, Pool
 from loraplex.kernels.probe import TOLERANCE, relative_error
 from loraplex.kernels.tiling import LoraWeights, tile_adapter
 from loraplex.layers.adaptation import Adaptation, DeviceAdapter, Feature, features_of
+from loraplex.runner.graph_cache import Captured, GraphCache
 from loraplex.runner.rank import Rank
 
-log = logging.getLogger(__name__)
-
 _MAX_ROWS = 256
-_MAX_GRAPHS = 256
+# The graphs may take this much of a GPU. The driver allocates in lumps, so each counts for a least.
+_MEMORY_SHARE, _LEAST_BYTES = 0.02, 2**20
 _PROBED_PROJECTIONS = 7  # a layer's worth
 
 
@@ -35,7 +34,7 @@ class DecodeGraphs:
         self._static = torch.zeros(size, dtype=torch.int64, device=rank.kernels.device)
         shape, kernels = (_MAX_ROWS, rank.spec.hidden_size), rank.kernels
         self._embeddings = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
-        self._graphs: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._graphs = GraphCache(int(_MEMORY_SHARE * torch.cuda.mem_get_info()[1]))
         self._stream = torch.cuda.Stream()
         self._memory = torch.cuda.graph_pool_handle()  # shared, since one replays at a time
 
@@ -43,8 +42,7 @@ class DecodeGraphs:
         return len(self._graphs)
 
     def clear(self) -> None:
-        while self._graphs:
-            self._graphs.popitem()[1][0].reset()
+        self._graphs.clear()
 
     def can_run(self, runs: Sequence[Run[DeviceAdapter]]) -> bool:
         return (
@@ -59,29 +57,28 @@ class DecodeGraphs:
         batch = rank.batch(runs, self._static)
         # Outside the graph, because an adapter's changes to the embedding are its own tensors.
         x = self._embeddings[: len(batch.token_ids)].copy_(model.embedding.forward(batch))
-        if (shape := _shape(batch)) in self._graphs:
-            graph, hidden = self._graphs[shape]
-            graph.replay()
-            return hidden[: len(runs)]
+        if captured := self._graphs.get(shape := _shape(batch)):
+            captured.graph.replay()
+            return captured.output[: len(runs)]
 
         # The step runs on the capturing stream first, so that nothing is set up during capture.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             hidden = model.forward(x, batch, rank.pool)
-            if len(self._graphs) < _MAX_GRAPHS:
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(self._memory, capture_error_mode="thread_local")
-                try:
-                    output = model.forward(x, batch, rank.pool)
-                finally:
-                    graph.capture_end()
-                self._graphs[shape] = (graph, output)
+            graph, before = torch.cuda.CUDAGraph(), _driver_bytes()
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            try:
+                output = model.forward(x, batch, rank.pool)
+            finally:
+                graph.capture_end()
+            size = output.nbytes + max(_LEAST_BYTES, _driver_bytes() - before)
+            self._graphs.put(shape, Captured(graph, output, size))
         torch.cuda.current_stream().wait_stream(self._stream)
         return hidden[: len(runs)]
 
 
-def replays_agree(rank: Rank) -> bool:
-    """Captures one mixed batch and replays another. Warns unless that equals running it."""
+def replay_fault(rank: Rank) -> str | None:
+    """Captures one mixed batch and replays another. Says how that differs from the plain way."""
     spec, kernels, page = rank.spec, rank.kernels, rank.pool.page
     generator = torch.Generator().manual_seed(0)
 
@@ -97,7 +94,8 @@ def replays_agree(rank: Rank) -> bool:
     tiled = tile_adapter(weights, len(spec.targets), page)
     lists = torch.arange(4 * len(spec.kv_groups.windows)).view(4, -1)
     pool = Pool(page, lists.numel() + len(tiled.pages), kernels.device)
-    adaptation = Adaptation(tiled, Feature.PROJECTIONS | Feature.EXPERTS, spec.vocab_size)
+    features = Feature.PROJECTIONS | Feature(Feature.EXPERTS * bool(spec.experts))
+    adaptation = Adaptation(tiled, features, spec.vocab_size)
     adapter = adaptation.place(pool, range(lists.numel(), len(pool.pages)))
     pages = list(enumerate(lists.tolist()))
     first, second = (
@@ -105,17 +103,22 @@ def replays_agree(rank: Rank) -> bool:
         for shift in (0, 1)
     )
     batch = rank.batch(second)
+    joins, kernels.joins_lora = kernels.joins_lora, False
     expected = rank.model.forward(rank.model.embedding.forward(batch), batch, pool).cpu()
+    kernels.joins_lora = joins
     graphs = DecodeGraphs(replace(rank, pool=pool))
     try:
         graphs.forward(first)
         error = relative_error(graphs.forward(second), expected)
     except RuntimeError as failure:
-        log.warning("CUDA graphs are off, so decoding is slower: %s", failure)
-        return False
-    if error > TOLERANCE[kernels.dtype]:
-        log.warning("CUDA graphs are off, so decoding is slower: a replay was out by %.2g", error)
-    return error <= TOLERANCE[kernels.dtype]
+        return str(failure)
+    return f"a replay was out by {error:.2g}" if error > TOLERANCE[kernels.dtype] else None
+
+
+def _driver_bytes() -> int:
+    """In use outside torch's allocator, whose blocks the graphs share."""
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
 
 
 def _shape(batch: Batch[DeviceAdapter]) -> tuple[int, ...]:

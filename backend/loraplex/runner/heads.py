@@ -52,16 +52,25 @@ class NextToken(Head):
 
     token_id: int | None = None
     candidates: list[Candidate] | None = None  # if the request asked for logprobs
+    _tokens: torch.Tensor
+    _index: int
 
     def __init__(self, row: int, draw: Draw) -> None:
         super().__init__((row,))
         self.draw = draw
+
+    @property
+    def queued_token(self) -> torch.Tensor:
+        """On the device, from its launch on."""
+        return self._tokens[self._index]
 
     @classmethod
     def launch(cls, values: torch.Tensor, readers: Sequence[tuple[Self, int]]) -> list[Pending]:
         heads = [head for head, _ in readers]
         tokens = choose_tokens(values, [head.draw for head in heads])
         counts = [head.draw.params.logprobs for head in heads]
+        for index, head in enumerate(heads):
+            head._tokens, head._index = tokens, index
 
         def store_tokens(token_ids: list[int], own_logits: list[list[float]]) -> None:
             for head, token, (logit,) in zip(heads, token_ids, own_logits, strict=True):

@@ -1,6 +1,7 @@
 """One device's model and pool: from a step's runs to logits."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,11 +15,13 @@ from loraplex.kernels.tiling import tile_adapter
 from loraplex.layers.adaptation import Adaptation, DeviceAdapter, Feature, TableEdit, mix_adapters
 from loraplex.models.protocol import Replayable
 from loraplex.runner.cpu_programs import CpuPrograms
-from loraplex.runner.cuda_graphs import DecodeGraphs, replays_agree
+from loraplex.runner.cuda_graphs import DecodeGraphs, replay_fault
 from loraplex.runner.prefixes import store_prefixes
 from loraplex.runner.rank import Rank
 from loraplex.runner.side_stream import SideStream
 from loraplex.runtime.errors import StoppedError
+
+log = logging.getLogger(__name__)
 
 Runs = Sequence[Run[DeviceAdapter]]
 LogitRows = Sequence[list[int]]  # rows of a step. Those of a group have the same LM head matrix
@@ -97,11 +100,28 @@ class ModelRunner:
         rank = self.rank
         if rank.kernels.device.type != "cuda":
             return
+        can_capture = rank.group.can_capture and rank.model.can_capture(Feature.PROJECTIONS)
+        rank.kernels.joins_lora &= can_capture  # since a replay is how that is checked
+        if rank.kernels.joins_lora:
+            self._check_joined_lora(use)
         self.launch_every_variant(use)
-        if rank.group.can_capture and rank.model.can_capture(Feature.PROJECTIONS):
-            faults = torch.tensor([float(not replays_agree(rank))])
-            if not rank.group.sum(faults.to(rank.kernels.device)).item():
+        if can_capture:
+            if fault := replay_fault(rank):
+                log.warning("CUDA graphs are off, so decoding is slower: %s", fault)
+            if not rank.group.sum(
+                torch.tensor([float(bool(fault))]).to(rank.kernels.device)
+            ).item():
                 self.graphs = DecodeGraphs(rank)
+
+    def _check_joined_lora(self, use: UseLogits) -> None:
+        try:
+            self.launch_every_variant(use)
+            fault = replay_fault(self.rank)
+        except Exception as error:  # as from Triton-lang's compiler
+            fault = repr(error)
+        if fault:
+            log.warning("joined-lora is off, so adapters decode more slowly: %s", fault)
+            self.rank.kernels.joins_lora = False
 
     def launch_every_variant(self, use: UseLogits) -> None:
         """`use` sees the logits of the base model's head."""

@@ -97,6 +97,8 @@ def load_rank(plan: RankPlan, checkpoint: Checkpoint, group: Group) -> Rank:
             f"kv_cache_dtype is {settings.kv_cache_dtype}, but this {spec.family} model runs by "
             "sequence, on its own cache. Leave --kv-cache-dtype out"
         )
+    is_alone = device.type == "cuda" and group.size == 1
+    kernels.joins_lora = is_alone and "joined-lora" not in settings.disable
     size = resources.pool_bytes(settings, device, plan.sharers * plan.devices.count(device))
     if spec.state and device.type == "cuda" and settings.memory is None:
         size //= 2  # the sequences' states take as much again, beside the pool
@@ -112,7 +114,7 @@ def _check_kernels(kernels: Kernels, heads: PagedKV, weight_format: AnyFormat) -
 
     log.info("compiling and checking the %s kernels", kernels.name)
     if kernels.name == "cpu":
-        compile_apart("loraplex.kernels.cpu")
+        compile_apart()
     shape = (heads.num_heads, heads.num_kv_heads, heads.head_dim)
     check_kernels(kernels, *shape, alibi=heads.alibi, pack=pack)
 

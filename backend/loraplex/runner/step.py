@@ -13,7 +13,7 @@ from loraplex.runner.heads import Head, NextToken, Pending
 from loraplex.runner.model_runner import ModelRunner
 from loraplex.sampling.draw import Draw
 from loraplex.sampling.params import SamplingParams
-from loraplex.sampling.transfers import download
+from loraplex.sampling.transfers import Download
 
 # The most rows whose logits are made at once. A whole step's could take gigabytes.
 _LOGIT_ROWS = 256
@@ -32,10 +32,11 @@ class Work(NamedTuple):
 
 class LaunchedStep(NamedTuple):
     pending: Sequence[Pending]
+    download: Download
 
     def collect(self) -> None:
         """Reads all results from the device in one copy, and stores them in their heads."""
-        values = iter(download([tensor for each in self.pending for tensor in each.tensors]))
+        values = iter(self.download.wait())
         for tensors, store in self.pending:
             store(*islice(values, len(tensors)))
 
@@ -70,7 +71,7 @@ def launch(
     for call in calls:
         if not call.kind.reads_logits:
             launch_heads(call, hidden[call.rows])
-    return LaunchedStep(pending)
+    return LaunchedStep(pending, Download([tensor for each in pending for tensor in each.tensors]))
 
 
 def warm_up(runner: ModelRunner) -> None:

@@ -19,6 +19,7 @@ from loraplex.runtime.values import (
     PATH,
     SECONDS,
     SHARE,
+    SHORTCUTS,
     SIZE,
     WEIGHTS,
     one_of,
@@ -69,10 +70,11 @@ class Settings:
     )
     quantize: str | None = _setting(
         None,
-        one_of("int8", "nf4", "nf4-double"),
-        "int8|nf4|nf4-double",
+        one_of("int8", "w8a8", "nf4", "nf4-double"),
+        "int8|w8a8|nf4|nf4-double",
         "round the base model's matrices to 8 bits, or to 4 as bitsandbytes does for QLoRA, "
-        "without or with double quantisation. It changes the answers (default: none)",
+        "without or with double quantisation. w8a8 also multiplies in integers. It changes the "
+        "answers (default: none)",
     )
     tensor_parallel: int = _setting(
         1,
@@ -209,6 +211,12 @@ class Settings:
         "auto|bfloat16|fp8",
         "keep keys and values in fewer bits, which changes the answers (default: as the "
         "arithmetic)",
+    )
+    disable: tuple[str, ...] = _setting(
+        (),
+        SHORTCUTS,
+        "joined-lora|run-ahead",
+        "turn off that shortcut on a GPU. For finding faults, and for timing it",
     )
 
     def __post_init__(self) -> None:

@@ -71,3 +71,4 @@ ALIASES = Rule(_list_of("[^=]+=.*"), "NAME=PATH_OR_HUB_ID, or a list of such str
 WEIGHTS = Rule(
     _list_of(r".*=(?=[0.]*[1-9])[0-9]{1,6}(\.[0-9]{1,6})?"), "PATTERN=WEIGHT, with a weight above 0"
 )
+SHORTCUTS = Rule(_list_of("joined-lora|run-ahead"), "joined-lora or run-ahead, or a list of them")

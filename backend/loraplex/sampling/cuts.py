@@ -34,6 +34,10 @@ def cuts_of(params: SamplingParams) -> tuple[Cut, ...]:
     return tuple(cut for cut, is_wanted in wanted if is_wanted)
 
 
+def is_only_top_p(cuts: Sequence[Cut]) -> bool:
+    return all(cut is _top_p for cut in cuts)
+
+
 def _top_h(probs: torch.Tensor, params: Sequence[SamplingParams]) -> None:
     best = probs.topk(min(_TOP_H_TOKENS, probs.shape[1])).values
     entropies = torch.special.entr(best / _total(best)).cumsum(-1)

@@ -1,7 +1,7 @@
 """Changes a row's logits before its token is chosen: biases, penalties, bans and the grammar."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -22,20 +22,27 @@ def needs_adjusting(draw: Draw) -> bool:
     return draw.params.is_penalised or bool(is_restricted)
 
 
-def adjust(logits: torch.Tensor, draw: Draw) -> None:
+def adjust(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
     """In place, with the effect of transformers' logits processors in their order."""
-    history = draw.history or History()
-    if draw.forced:
-        _fill(logits.fill_(-torch.inf), [*draw.forced], 0)
-    else:
-        _add_biases(logits, draw)
-        _penalise_repeats(logits, draw, history)
-        _favour_the_end(logits, draw)
-        _fill(logits, [*draw.too_early], _TOO_EARLY)
-    for token_ids in _bans(draw, history):
-        _fill(logits, token_ids, _BANNED)
-    if draw.allowed is not None:
-        logits.masked_fill_(upload(~draw.allowed, logits, bool), -torch.inf)
+    rows = [
+        (row, logits[row], draw, draw.history or History())
+        for row, draw in enumerate(draws)
+        if needs_adjusting(draw)
+    ]
+    for _, own, draw, _ in rows:
+        _add_biases(own, draw)
+        _favour_the_prompt(own, draw)
+    _penalise_repeats(logits, [(row, draw, history) for row, _, draw, history in rows])
+    for _, own, draw, history in rows:
+        if draw.forced:
+            _fill(own.fill_(-torch.inf), [*draw.forced], 0)
+        else:
+            _favour_the_end(own, draw)
+            _fill(own, [*draw.too_early], _TOO_EARLY)
+        for token_ids in _bans(draw, history):
+            _fill(own, token_ids, _BANNED)
+        if draw.allowed is not None:
+            own.masked_fill_(upload(~draw.allowed, own, bool), -torch.inf)
 
 
 def is_banned(draw: Draw, token_id: int) -> bool:
@@ -53,29 +60,34 @@ def _add_biases(logits: torch.Tensor, draw: Draw) -> None:
         logits.index_add_(0, index, upload(biases[known], logits, np.float32))
 
 
-def _penalise_repeats(logits: torch.Tensor, draw: Draw, history: History) -> None:
-    """Repetition counts the prompt, and presence and frequency do not."""
-    params = draw.params
-    has_costs = params.presence_penalty or params.frequency_penalty
-    if not has_costs and params.repetition_penalty == params.encoder_repetition_penalty == 1:
+def _favour_the_prompt(logits: torch.Tensor, draw: Draw) -> None:
+    if (penalty := 1 / draw.params.encoder_repetition_penalty) != 1:
+        if (prompt := draw.source) is None:
+            distinct, _, count = (draw.history or History()).counts(draw)
+            prompt = distinct[:count]
+        index = upload(np.unique(prompt), logits)
+        own = logits.index_select(0, index)
+        logits.index_copy_(0, index, torch.where(own > 0, own / penalty, own * penalty))
+
+
+def _penalise_repeats(logits: torch.Tensor, rows: Sequence[tuple[int, Draw, History]]) -> None:
+    """For all the rows at once. Repetition counts the prompt, and presence and frequency do not."""
+    places, counts, keys = [], [], []
+    for row, draw, history in rows:
+        params = draw.params
+        own = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty)
+        if own != (1, 0, 0):
+            distinct, generated, _ = history.counts(draw)
+            places.append(distinct + row * logits.shape[1])
+            counts.append(generated)
+            keys.append(own)
+    if not keys:
         return
-    distinct, counts, num_in_prompt = history.counts(draw)
-    if draw.source is not None:
-        index, num_in_prompt = upload(np.unique(draw.source), logits), 0
-        own, penalty = logits.index_select(0, index), params.encoder_repetition_penalty
-        logits.index_copy_(0, index, torch.where(own > 0, own * penalty, own / penalty))
-    seen = upload(distinct, logits)
-    values = logits.index_select(0, seen)
-    for some, penalty in (
-        (values[:num_in_prompt], 1 / params.encoder_repetition_penalty),
-        (values, params.repetition_penalty),
-    ):
-        if penalty != 1:
-            some.copy_(torch.where(some > 0, some / penalty, some * penalty))
-    if has_costs:
-        costs = params.presence_penalty * (counts > 0) + params.frequency_penalty * counts
-        values -= upload(costs, logits, np.float32)
-    logits.index_copy_(0, seen, values)
+    penalties, presence, frequency = np.repeat(keys, [*map(len, counts)], 0).T
+    times, seen = np.concatenate(counts), upload(np.concatenate(places), logits)
+    by, costs = upload([penalties, presence * (times > 0) + frequency * times], logits, np.float32)
+    values = logits.view(-1).index_select(0, seen)
+    logits.view(-1).index_copy_(0, seen, torch.where(values > 0, values / by, values * by) - costs)
 
 
 def _favour_the_end(logits: torch.Tensor, draw: Draw) -> None:

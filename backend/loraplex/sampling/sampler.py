@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from loraplex.sampling.cuts import Cut, cuts_of
+from loraplex.kernels.cpu import sampling
+from loraplex.sampling.cuts import Cut, cuts_of, is_only_top_p
 from loraplex.sampling.draw import Draw
 from loraplex.sampling.penalties import adjust, needs_adjusting
 from loraplex.sampling.transfers import upload
@@ -37,19 +38,23 @@ class Scores(NamedTuple):
 def choose_tokens(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     """A row with a NaN gets a token whose logit is NaN. `logits` is left as it is."""
     kinds = [
-        (row, None if draw.params.is_greedy else cuts_of(draw.params))
+        (row, (None if draw.params.is_greedy else cuts_of(draw.params), needs_adjusting(draw)))
         for row, draw in enumerate(draws)
         if not draw.params.is_greedy or needs_adjusting(draw)
     ]
     none_is_plain = len(kinds) == len(draws)
     tokens = upload([0] * len(draws), logits) if none_is_plain else _argmax(logits)
-    for cuts, rows in _slabs(logits, kinds):
+    for (cuts, _), rows in _slabs(logits, kinds):
         index, own = upload(rows, logits), [draws[row] for row in rows]
         slab = logits.index_select(0, index)
-        for i, draw in enumerate(own):
-            if needs_adjusting(draw):
-                adjust(slab[i], draw)
-        tokens.index_copy_(0, index, _argmax(slab) if cuts is None else _sample(slab, own, cuts))
+        adjust(slab, own)
+        if cuts is None:
+            chosen = _argmax(slab)
+        elif slab.is_cpu and is_only_top_p(cuts):
+            chosen = _sample_in_kernel(slab, own, logits, rows)
+        else:
+            chosen = _sample(slab, own, cuts)
+        tokens.index_copy_(0, index, chosen)
     return tokens
 
 
@@ -98,6 +103,17 @@ def _sample(logits: torch.Tensor, draws: Sequence[Draw], cuts: Sequence[Cut]) ->
     block, points = _locate(blocks.sum(-1), points)
     inside, _ = _locate(blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0], points)
     return torch.where(points.isnan()[:, 0], _argmax(logits), (block * _BLOCK + inside)[:, 0])
+
+
+def _sample_in_kernel(
+    slab: torch.Tensor, draws: Sequence[Draw], logits: torch.Tensor, rows: Sequence[int]
+) -> torch.Tensor:
+    """As `_sample`. The slab is a copy of those rows of the logits."""
+    settings = [(own.params.temperature, own.params.top_p, _uniform(own)) for own in draws]
+    tokens = sampling.sample(slab.numpy(), np.array(settings, float), torch.get_num_threads())
+    for i in np.flatnonzero(tokens == sampling.NO_TOKEN):
+        tokens[i] = logits[rows[i]].argmax()
+    return torch.from_numpy(tokens)
 
 
 def _locate(weights: torch.Tensor, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -126,6 +126,11 @@ class Scheduler:
         """That many tokens of its draft were right, and are now among its tokens."""
         self._advance(sequence, count)
 
+    def room_after(self, item: ScheduledTokens) -> ScheduledTokens | None:
+        """The item with pages for one more token, if they can be had as a draft's would."""
+        grown = self._with_draft(item, [0])
+        return grown._replace(draft=()) if grown.draft else None
+
     def forward_cost(self, batch: ScheduledBatch) -> float:
         """The cost of the batch's rows, without what is done with their logits."""
         row = self.shares.costs.row
@@ -210,7 +215,7 @@ class Scheduler:
             if sequence.draft and not sequence.num_pending:
                 most, each = min(spare, len(sequence.draft)), self._cost(sequence, draws=True)
                 most = self.shares.decodes.take(sequence.tenant, most, each)
-                items[index] = self._with_draft(item, most)
+                items[index] = self._with_draft(item, sequence.draft[:most])
                 spare -= len(items[index].draft)
 
     def _advance(self, sequence: Sequence, count: int) -> ScheduledTokens:
@@ -231,9 +236,8 @@ class Scheduler:
             return []
         return self.layout.keys(sequence.keys.between(sequence.token_ids, first, last))
 
-    def _with_draft(self, item: ScheduledTokens, most: int) -> ScheduledTokens:
+    def _with_draft(self, item: ScheduledTokens, draft: list[int]) -> ScheduledTokens:
         sequence = item.sequence
-        draft = sequence.draft[:most]
         entries = self._lacking(sequence, sequence.pages, item.start, len(draft))
         if entries and not self.waiting and self.pages.has_room(len(entries)):
             self._fill(sequence, entries)

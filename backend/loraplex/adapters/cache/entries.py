@@ -1,6 +1,7 @@
 """What is known of one state of an adapter's folder, and reading it."""
 
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,6 +31,9 @@ class CacheEntry:
     digest: str | None = None
     fault: str | None = None  # why its files cannot be served
     users: int = 0
+    heat: float = -math.inf  # log2 of its uses, where each counts for more than those before it
+    pooled_bytes: int = 0  # of the adapter's, which lie in the pool
+    uncounted: int = 0  # those, while it is idle. A user may need them back at any time
     waiters: list[Callable[[], None]] = field(default_factory=list)
 
     def serves(self, stamp: Stamp) -> bool:

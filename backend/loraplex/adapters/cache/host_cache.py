@@ -9,12 +9,16 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from loraplex.adapters.cache.entries import CacheEntry
 from loraplex.adapters.cache.leases import Lease, LeaseQueue
 from loraplex.adapters.peft.files import CONFIG_FILE, Stamp
 from loraplex.adapters.peft.reader import Adapter, AdapterReader
 
 _SWEEP_SECONDS, _SWEEP_FOLDERS = 0.5, 256
+# A use counts half as much after this many more leases. Eviction looks at so many idle adapters.
+_HALF_LIFE, _CANDIDATES = 512, 64
 
 
 class HostCache:
@@ -46,7 +50,8 @@ class HostCache:
         self._latest: OrderedDict[Path, CacheEntry] = OrderedDict()  # least lately swept first
         # Least lately used first, each with the most bytes that dropping it can free.
         self._idle: OrderedDict[CacheEntry, int] = OrderedDict()
-        self._idle_bytes = 0
+        self._idle_bytes = self._num_leases = 0
+        self._owners: dict[int, CacheEntry] = {}  # by the id of their adapter
         self._tokenizers: dict[object, tuple[int, int]] = {}  # users, and bytes
         self._queue = LeaseQueue()
         self._draining: set[Path] = set()  # to make room for the head of the queue
@@ -78,6 +83,28 @@ class HostCache:
     def pin(self, folders: Collection[Path]) -> None:
         """Keeps those adapters from eviction. Call it while a lease holds them."""
         self.pinned = self.pinned.union(folders)
+
+    def lend(self, adapter: Adapter, num_bytes: int) -> None:
+        """That much of an adapter in use has moved into the pool."""
+        with self._lock:
+            if entry := self._owners.get(id(adapter)):
+                entry.pooled_bytes = num_bytes
+
+    def take_back(self, adapter: Adapter) -> bool:
+        """It is leaving the pool. Returns False if it is not worth its room, and is dropped."""
+        with self._lock:
+            if (entry := self._owners.get(id(adapter))) is None:
+                return True  # it may yet stand in for a version that is being read
+            if entry.uncounted and self.num_bytes + entry.uncounted > self.capacity:
+                other = self._coldest([entry])
+                if other is None or other.uncounted or other.heat > entry.heat:
+                    self._drop(entry)
+                    return False
+            self._wake(entry)
+            entry.pooled_bytes = 0
+            self._evict(self.capacity)
+            self._settle(entry)
+            return True
 
     def latest(self, folder: Path) -> CacheEntry | None:
         return self._latest.get(folder)
@@ -118,7 +145,8 @@ class HostCache:
         return chosen if short <= 0 else chosen | {entry.folder for entry in self._idle}
 
     def _need(self, lease: Lease) -> int:
-        return sum(self._guess(s) for f, s in lease.stamps.items() if self._find(f, s) is None)
+        found = ((self._find(folder, stamp), stamp) for folder, stamp in lease.stamps.items())
+        return sum(entry.uncounted if entry else self._guess(stamp) for entry, stamp in found)
 
     def _with_margin(self, lease: Lease, need: int) -> int:
         """Long requests leave room for one more adapter, so that brief ones never wait for them."""
@@ -147,12 +175,18 @@ class HostCache:
                 entry = self._start(folder, stamp)
                 opened.add(folder)
             lease.entries[folder] = entry
-            self._idle_bytes -= self._idle.pop(entry, 0)
+            self._wake(entry)
             entry.users += 1
+            self._num_leases += 1
+            entry.heat = float(np.logaddexp2(entry.heat, self._num_leases / _HALF_LIFE))
             if entry.loading:
                 entry.waiters.append(partial(_notify, lease))
         _notify(lease)
         return opened
+
+    def _wake(self, entry: CacheEntry) -> None:
+        self._idle_bytes -= self._idle.pop(entry, 0)
+        self.num_bytes, entry.uncounted = self.num_bytes + entry.uncounted, 0
 
     def _dequeue(self, lease: Lease) -> set[Path]:
         """Returns the folders that were being drained for it."""
@@ -168,9 +202,14 @@ class HostCache:
 
     def _evict(self, limit: int, sparing: Collection[CacheEntry | None] = ()) -> None:
         while self.num_bytes > limit:
-            if (oldest := next((v for v in self._idle if v not in sparing), None)) is None:
+            if (coldest := self._coldest(sparing)) is None:
                 return
-            self._drop(oldest)
+            self._drop(coldest)
+
+    def _coldest(self, sparing: Collection[CacheEntry | None]) -> CacheEntry | None:
+        """Of those used least lately. One in the pool goes last, since that frees little here."""
+        oldest = islice((entry for entry in self._idle if entry not in sparing), _CANDIDATES)
+        return min(oldest, key=lambda entry: (bool(entry.uncounted), entry.heat), default=None)
 
     def _find(self, folder: Path, stamp: Stamp) -> CacheEntry | None:
         entry = self._latest.get(folder)
@@ -181,6 +220,7 @@ class HostCache:
         old, self._latest[folder] = self._latest.get(folder), entry
         if old is not None:
             entry.stand_in, entry.digest = old.adapter or old.stand_in, old.digest
+            entry.heat = old.heat
             self._settle(old)
         self.num_bytes += entry.num_bytes
         self.num_loads += 1
@@ -194,6 +234,7 @@ class HostCache:
             self.num_bytes += size - entry.num_bytes
             if adapter:
                 self._count_tokenizer(adapter, 1)
+                self._owners[id(adapter)] = entry
             entry.adapter, entry.num_bytes, entry.stand_in = adapter, size, None
             entry.digest, entry.loading = adapter.digest if adapter else None, False
             while entry.waiters:
@@ -208,13 +249,17 @@ class HostCache:
         if self._latest.get(entry.folder) is not entry:
             self._drop(entry)
         elif entry.folder not in self.pinned and entry not in self._idle:
-            self._idle[entry] = entry.num_bytes + entry.adapter.tokenizer_bytes
+            entry.uncounted = entry.pooled_bytes
+            self.num_bytes -= entry.uncounted
+            self._idle[entry] = entry.num_bytes - entry.uncounted + entry.adapter.tokenizer_bytes
             self._idle_bytes += self._idle[entry]
 
     def _drop(self, entry: CacheEntry) -> None:
         adapter = entry.adapter
         assert adapter is not None
-        self._idle_bytes -= self._idle.pop(entry, 0)
+        self._wake(entry)
+        if self._owners.get(id(adapter)) is entry:
+            del self._owners[id(adapter)]
         self.num_bytes -= entry.num_bytes
         self.num_drops += 1
         self._count_tokenizer(adapter, -1)

@@ -11,7 +11,7 @@ import torch
 
 from loraplex.kernels.cpu import attention, decoding, elementwise, lora, matmul, program, rowwise
 from loraplex.kernels.cpu.governor import ThreadGovernor
-from loraplex.kernels.cpu.microkernels import WEIGHT_DTYPES
+from loraplex.kernels.cpu.microkernels import PAIRS, WEIGHT_DTYPES
 from loraplex.kernels.cpu.operands import Step, to_words
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import (
@@ -80,7 +80,8 @@ class CpuKernels(Kernels):
 
     def stack(self, linears: Sequence[Linear]) -> Experts:
         """The table is a program for each expert, which lacks only its rows."""
-        if any(own.parts or (own.coding and own.coding.order is not None) for own in linears):
+        is_reordered = any(own.coding and own.coding.order is not None for own in linears)
+        if is_reordered or any(own.parts or own.weight.dtype == PAIRS for own in linears):
             return super().stack(linears)
         products = (program.encode(*_product(None, None, None, None, own)) for own in linears)
         table = [program.encode(program.SetRows(0)) + words for words in products]
@@ -91,6 +92,10 @@ class CpuKernels(Kernels):
 
     def matmul(self, x: torch.Tensor, linear: Linear) -> torch.Tensor:
         return self.project(x, linear, None, None)
+
+    def matmul_plain(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        # Torch's rounding of a row would depend on how many rows there are.
+        return self.matmul(x, Linear(self.pack(matrix), None, x.shape[1], (len(matrix),), 0))
 
     def project(
         self, x: torch.Tensor, linear: Linear, batch: LoraBatch | None, pool: Pool | None
@@ -105,6 +110,8 @@ class CpuKernels(Kernels):
         out = self._new(len(x), width)
         deltas = self._new(min(len(x), matmul.BLOCK_ROWS), width) if batch else None
         product, codes = _product(out, x, ordered, deltas, linear)
+        if linear.weight.dtype == PAIRS:
+            product = product._replace(rounded=self._new(len(x), (x.shape[1] + 1) // 2 + 1))
         self._launch(product, describe_step(len(x), None, batch, pool), codes)
         return out
 
@@ -254,7 +261,7 @@ def _product(
     dtype = 0 if linear.coding else WEIGHT_DTYPES.index(linear.weight.dtype)
     product = matmul.Product(
         *(out, x, linear.in_features, sum(linear.widths), linear.weight, dtype, linear.scales),
-        *(linear.bias, deltas, linear.first_target, *_three(linear.widths)),
+        *(None, linear.bias, deltas, linear.first_target, *_three(linear.widths)),
     )
     return product, decoding.describe(ordered, linear.weight, linear.coding)
 

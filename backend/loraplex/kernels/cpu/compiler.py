@@ -3,10 +3,7 @@
 import contextlib
 import fcntl
 import hashlib
-import os
-import subprocess
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +11,12 @@ import llvmlite
 import numba
 from numba.core import caching
 
-from loraplex.runtime.cache_folder import cache_root
+from loraplex.runtime.cache_folder import cache_root, start_compiling
 
 # Without reference counts threads share arrays for free, but no kernel can allocate one.
 # NaN and infinity keep their meaning, so that a broken adapter shows in its logits.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract"}}
+ROUTINE_OPTIONS: dict[str, Any] = {}  # see linking.py
 
 
 def cache_key(kernels: Path) -> str:
@@ -50,16 +48,23 @@ class CacheLocator(caching.UserProvidedCacheLocator):
         return cls(function, file)
 
 
-def compile_apart(module: str) -> None:
-    """On a first start, has another process run that module, which fills the cache.
+def compile_apart() -> None:
+    """On a first start, has another process fill the cache, or waits for one that is at it.
 
     LLVM would leave 200 MB in this one for good. If it fails, the kernels compile here after all.
     """
-    with contextlib.suppress(OSError), open(f"{_CACHE_FOLDER}.lock", "w") as lock:  # noqa: PTH123
+    with contextlib.suppress(OSError):
+        with cache_lock():
+            if any(Path(_CACHE_FOLDER).glob("program.run-*.nbc")):
+                return
+        start_compiling().wait()
+
+
+@contextlib.contextmanager
+def cache_lock() -> Iterator[None]:
+    with open(f"{_CACHE_FOLDER}.lock", "w") as lock:  # noqa: PTH123
         fcntl.flock(lock, fcntl.LOCK_EX)  # instances start together
-        if not any(Path(_CACHE_FOLDER).glob("program.run-*.nbc")):
-            env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-            subprocess.run([sys.executable, "-P", "-m", module], env=env, capture_output=True)
+        yield
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -75,7 +80,8 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def routine(function: Callable[..., Any]) -> Any:
     """A function that only kernels call."""
-    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS, **ROUTINE_OPTIONS}
+    return numba.njit(function, **options)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

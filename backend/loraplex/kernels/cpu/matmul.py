@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from loraplex.kernels.cpu import lora, prefetching
+from loraplex.kernels.cpu import integers, lora, prefetching
 from loraplex.kernels.cpu.compiler import inlined, routine
 from loraplex.kernels.cpu.decoding import PANEL, Codes, decoding_microkernel
 from loraplex.kernels.cpu.microkernels import CACHE_LINE, WEIGHT_DTYPES, product_microkernel
@@ -50,6 +50,7 @@ class Product(NamedTuple):
     packed: Address
     dtype: int  # indexes WEIGHT_DTYPES
     scales: Floats
+    rounded: Floats  # room for the inputs as whole numbers, if the weights are PAIRS
     bias: Floats
     deltas: Floats  # room for BLOCK_ROWS rows of the result, or none to leave the adapters out
     first_target: int
@@ -127,7 +128,10 @@ def _multiply_share(
     share: int, shares: int, counters: Pointer, step: Step, op: Product, beside: bool, onto: bool
 ) -> None:
     """`beside` also makes the deltas, in their own room. `onto` adds to what `out` holds."""
-    depth, width, num_rows = op.depth, op.width, step.num_rows
+    inputs, depth, x_stride, width, num_rows = op.x, op.depth, op.depth, op.width, step.num_rows
+    if address(op.rounded):
+        depth = (depth + 1) // 2
+        inputs, x_stride = op.rounded, depth + 1
     own, few = -(-width // (PANEL * shares)), num_rows <= _FEW_ROWS
     columns = PANEL * -(-own // -(-own // _STREAMS)) if few else PANEL
     panels, blocks = -(-width // columns), -(-num_rows // BLOCK_ROWS)
@@ -152,7 +156,7 @@ def _multiply_share(
         ahead, last = weights + lead, min(num_rows, (block + 1) * block_rows)
         for row in range(block * block_rows, last, _MICRO_ROWS):
             wait, also = _pace_job(job, num_jobs, panels * calls, wait, wanted, depth)
-            out, x = (op.out + (row * width + column), width), (op.x + row * depth, depth)
+            out, x = (op.out + (row * width + column), width), (inputs + row * x_stride, x_stride)
             w = (weights, PANEL, op.dtype, op.scales, column)
             fetch, count = (ahead, stride, also[0], also[1]), min(columns, width - column)
             if few:
@@ -243,6 +247,9 @@ def multiply(team: Pointer, step: Step, op: Product, codes: Codes) -> None:
     if onto:
         lora.add_deltas(team, step, _deltas_into(op.out, op), True)
 
+    tasks = min(team[SIZE], -(-step.num_rows // _MICRO_ROWS))
+    if address(op.rounded):
+        integers.round_rows(team, tasks, (tasks, step.num_rows, op.rounded, op.x, op.depth))
     shares, counters = min(team[SIZE], _MAX_THREADS), table_at(address(scratch(_COUNTERS_SIZE)))
     for share in range(shares + 1):
         counters[share * _COUNTER_STRIDE] = 0
@@ -251,5 +258,4 @@ def multiply(team: Pointer, step: Step, op: Product, codes: Codes) -> None:
     else:
         _multiply_share(team, shares, (shares, counters, step, op, beside, onto))
     if beside or address(op.bias):
-        tasks = min(team[SIZE], -(-step.num_rows // _MICRO_ROWS))
         _finish_rows(team, tasks, (tasks, step, op, beside))

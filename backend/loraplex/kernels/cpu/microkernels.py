@@ -20,14 +20,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from loraplex.kernels.cpu import simd
+from loraplex.kernels.cpu import integers, simd
 from loraplex.kernels.cpu.simd import I32, I64, LANES, VECTOR
 from loraplex.kernels.layout import DTYPES
 
 _BYTE = ir.IntType(8)
 CACHE_LINE = 64
 _UNROLL = 4
-WEIGHT_DTYPES = (*DTYPES, torch.int8)
+# The last stands for pairs of int8, which multiply pairs of int16. See integers.py.
+PAIRS = torch.int16
+WEIGHT_DTYPES = (*DTYPES, torch.int8, PAIRS)
 
 
 def product_microkernel(
@@ -55,11 +57,15 @@ def product_microkernel(
             for i in range(panels or 1)
         ]
 
+        add_product = integers.emit_add_pairs if dtype == PAIRS else _add_product
+
         def add(turn: Any) -> None:
             w_row = []
             for offset in offsets:
                 part = [builder.add(w[0], offset), w[1]]
-                if panels and dtype == torch.bfloat16:
+                if dtype == PAIRS:
+                    w_row += integers.emit_weight_pairs(builder, part[0], turn)
+                elif panels and dtype == torch.bfloat16:
                     w_row += _load_pair(builder, part[0], turn, high_half)
                 else:
                     columns = (I64(j * LANES) for j in range(span))
@@ -67,7 +73,7 @@ def product_microkernel(
             for row, row_sums in zip(x_rows, sums, strict=True):
                 factor = simd.emit_splat(builder, builder.load(builder.gep(row, [turn])))
                 for weights, total in zip(w_row, row_sums, strict=True):
-                    _add_product(builder, total, factor, weights)
+                    add_product(builder, total, factor, weights)
 
         done = I64(0)
         if panels == 1 and num_rows == max_rows:
@@ -86,7 +92,9 @@ def product_microkernel(
                 )
             add(loop.index)
 
-        for j in range(vectors if dtype == torch.int8 else 0):
+        for row, row_sums in zip(x_rows, sums, strict=True) if dtype == PAIRS else ():
+            integers.emit_to_floats(builder, row_sums, builder.load(builder.gep(row, [depth])))
+        for j in range(0 if dtype.is_floating_point else vectors):
             at = builder.gep(w[3], [builder.add(w[4], I64(j * LANES))])
             scales = simd.emit_load(builder, at, builder.sub(width, I64(j * LANES)))
             for row_sums in sums:

@@ -151,6 +151,12 @@ def maximum(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
+@_operation(_vector(_vector, _vector))
+def at_least(builder: Any, values: Any, floors: Any) -> Any:
+    """Zero in the lanes that are below their floor."""
+    return builder.select(builder.fcmp_ordered("<", values, floors), VECTOR(0), values)
+
+
 @_operation(_vector(_vector))
 def exp(builder: Any, x: Any) -> Any:
     """Within about one unit in the last place. Exactly 0 below -87, and capped above 88."""

@@ -7,6 +7,8 @@ Output widths are not `constexpr`, because the head's is the vocabulary, which a
 Triton-lang then compiles two variants: for widths that are multiples of 16, and for the others.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -126,7 +128,7 @@ def _shrink(
                 pool, entry + _TILES, rank, k, depth, x.dtype.element_ty, tile_width, block_k
             )
             total = tl.dot(inputs, tl.trans(a), total, input_precision="ieee")
-        slot = ((start + members) * tl.num_programs(1) + tl.program_id(1)) * splits
+        slot = (row * tl.num_programs(1) + tl.program_id(1)) * splits
         at = (slot + tl.program_id(2)) * _RANKS + tl.arange(0, _RANKS)[None, :]
         tl.store(hidden + at, total, members < length)
 
@@ -163,7 +165,7 @@ def _expand(
         total = tl.load(out, inside, 0.0).to(tl.float32)
         b_tiles: tl.constexpr = _TILES + (depth + tile_width - 1) // tile_width
         for block in range(num_blocks):
-            slot = (((start + members) * parts + part) * max_blocks + block) * splits
+            slot = ((row * parts + part) * max_blocks + block) * splits
             # Partial sums are added in a fixed order: atomics would make greedy output vary.
             shrunk = tl.zeros((block_m, _RANKS), tl.float32)
             for split in tl.static_range(splits):
@@ -180,29 +182,59 @@ def _expand(
         tl.store(out, total.to(y.dtype.element_ty), inside)
 
 
+class Shrunk(NamedTuple):
+    """x @ A.T for each adapted row, as [rows, slices * blocks, splits, RANK_BLOCK] in fp32."""
+
+    hidden: torch.Tensor
+    linear: Linear
+    batch: LoraBatch
+    pool: Pool
+
+    @classmethod
+    def room(
+        cls, x: torch.Tensor, linear: Linear, batch: LoraBatch, pool: Pool, most_splits: int = 8
+    ) -> "Shrunk":
+        # Few segments cannot fill a GPU, so each one's sum over the input is shared out.
+        splits = triton.next_power_of_2(triton.cdiv(linear.in_features, _block_k(x, batch, pool)))
+        splits = min(splits, most_splits, 8 if batch.segment_rows <= 16 else 4)
+        shape = (len(x), len(linear.widths) * batch.max_blocks, splits, layout.RANK_BLOCK)
+        return cls(x.new_empty(shape, dtype=torch.float32), linear, batch, pool)
+
+    def shrink(self, x: torch.Tensor) -> None:
+        grid = (len(self.batch.segments), *self.hidden.shape[1:3])
+        _shrink[grid](self.hidden, x, *self._arguments(), _block_k(x, self.batch, self.pool))
+
+    def expand(self, y: torch.Tensor) -> None:
+        few_rows = self.batch.segment_rows <= 16
+        block_n = min(128 if few_rows else 64, self.pool.tile_width)  # any wider, registers spill
+        steps = sum(triton.cdiv(width, block_n) for width in self.linear.widths)
+        # Small programs, since each waits on a chain of table reads: 14% quicker than four warps.
+        _expand[len(self.batch.segments), steps](
+            y, self.hidden, *self._arguments(), block_n, num_warps=2 - few_rows, num_stages=1
+        )
+
+    def _arguments(self) -> tuple[object, ...]:
+        hidden, linear, batch, pool = self
+        return (
+            *(batch.rows, batch.segments, pool.pages, linear.first_target, batch.max_blocks),
+            *(linear.in_features, *(*linear.widths, 0, 0)[:3]),
+            *(pool.tile_width, hidden.shape[2], batch.segment_rows),
+        )
+
+
+def _block_k(x: torch.Tensor, batch: LoraBatch, pool: Pool) -> int:
+    # Measured on an H200: halving or doubling a block, or the splits, gained nothing.
+    is_wide = batch.segment_rows <= 16 and x.dtype != torch.float32
+    return min(256 if is_wide else 128, pool.tile_width)
+
+
 def add_lora(
     y: torch.Tensor, x: torch.Tensor, linear: Linear, batch: LoraBatch, pool: Pool
 ) -> None:
     """See Kernels.add_lora. The adapters must be stored in the dtype of `x`."""
-    num_segments, lanes = len(batch.segments), len(linear.widths) * batch.max_blocks
-    few_rows = batch.segment_rows <= 16
-    # Measured on an H200: halving or doubling a block, or the splits, gained nothing.
-    block_k = min(256 if few_rows and x.dtype != torch.float32 else 128, pool.tile_width)
-    block_n = min(128 if few_rows else 64, pool.tile_width)  # any wider, registers spill
-    # Few segments cannot fill a GPU, so each one's sum over the input is shared out.
-    splits = triton.next_power_of_2(triton.cdiv(linear.in_features, block_k))
-    splits = min(splits, 8 if few_rows else 4)
-    hidden = x.new_empty((len(batch.rows), lanes, splits, layout.RANK_BLOCK), dtype=torch.float32)
-    widths = (*linear.widths, 0, 0)[:3]
-    shared = (
-        *(batch.rows, batch.segments, pool.pages, linear.first_target, batch.max_blocks),
-        *(linear.in_features, *widths, pool.tile_width, splits, batch.segment_rows),
-    )
-    _shrink[num_segments, lanes, splits](hidden, x, *shared, block_k)
-    steps = sum(triton.cdiv(width, block_n) for width in widths)
-    # Small programs, since each waits on a chain of table reads: 14% quicker than four warps.
-    warps = 1 if few_rows else 2
-    _expand[num_segments, steps](y, hidden, *shared, block_n, num_warps=warps, num_stages=1)
+    shrunk = Shrunk.room(x, linear, batch, pool)
+    shrunk.shrink(x)
+    shrunk.expand(y)
 
 
 @triton.jit(do_not_specialize=["target"])

@@ -6,13 +6,13 @@ import triton.language as tl
 
 from loraplex.kernels import layout
 from loraplex.kernels.layout import Activation, AttentionBatch, Norm
-from loraplex.kernels.triton import narrow_floats
+from loraplex.kernels.triton import joined, narrow_floats
 
 _PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 _NO_SLOT = tl.constexpr(layout.NO_SLOT)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=joined.GENERAL)
 def _add_norm(
     out: tl.tensor,
     residual: tl.tensor,
@@ -22,12 +22,26 @@ def _add_norm(
     eps: float,
     width: tl.constexpr,
     block: tl.constexpr,
+    hidden: tl.tensor,
+    owners: tl.tensor,
+    segments: tl.tensor,
+    pool: tl.tensor,
+    first_target: int,
+    max_blocks: int,
+    depth: tl.constexpr,
+    tile_width: tl.constexpr,
+    splits: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, block)
-    at, inside = tl.program_id(0).to(tl.int64) * width + columns, columns < width
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    at, inside = row * width + columns, columns < width
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if update is not None:
-        x += tl.load(update + at, inside, 0.0).to(tl.float32)
+        more = tl.load(update + at, inside, 0.0)
+        more = joined.with_delta(
+            more, row, 0, columns, inside, width, 1, hidden, owners, segments, pool,
+            first_target, max_blocks, depth, tile_width, splits,
+        )  # fmt: skip
+        x += more.to(tl.float32)
         tl.store(residual + at, x.to(residual.dtype.element_ty), inside)
     if bias is not None:
         x = tl.where(inside, x - tl.sum(x, 0) / width, 0.0)
@@ -40,15 +54,16 @@ def _add_norm(
 def add_norm(residual: torch.Tensor, update: torch.Tensor | None, norm: Norm) -> torch.Tensor:
     """See Kernels.add_norm."""
     out, width = torch.empty_like(residual), residual.shape[1]
+    added, lora = joined.operands(update)
     block = triton.next_power_of_2(width)
     _add_norm[(len(out),)](
-        *(out, residual, update, norm.weight, norm.bias, norm.eps, width, block),
+        *(out, residual, added, norm.weight, norm.bias, norm.eps, width, block, *lora),
         num_warps=max(1, min(16, block // 256)),
     )
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=joined.GENERAL)
 def _activate(
     out: tl.tensor,
     x: tl.tensor,
@@ -57,26 +72,47 @@ def _activate(
     gated: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,
+    hidden: tl.tensor,
+    owners: tl.tensor,
+    segments: tl.tensor,
+    pool: tl.tensor,
+    first_target: int,
+    max_blocks: int,
+    depth: tl.constexpr,
+    tile_width: tl.constexpr,
+    splits: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * block + tl.arange(0, block)
     source, inside = x + row * (1 + gated) * width + columns, columns < width
-    gate = tl.load(source, inside, 0.0).to(tl.float32)
+    gate = tl.load(source, inside, 0.0)
+    gate = joined.with_delta(
+        gate, row, 0, columns, inside, width, 1 + gated, hidden, owners, segments, pool,
+        first_target, max_blocks, depth, tile_width, splits,
+    )  # fmt: skip
+    gate = gate.to(tl.float32)
     result = gate * tl.sigmoid(gate * (linear + cubic * gate * gate))
     if gated:
-        result *= tl.load(source + width, inside, 0.0).to(tl.float32)
+        up = tl.load(source + width, inside, 0.0)
+        up = joined.with_delta(
+            up, row, 1, columns, inside, width, 2, hidden, owners, segments, pool,
+            first_target, max_blocks, depth, tile_width, splits,
+        )  # fmt: skip
+        result *= up.to(tl.float32)
     tl.store(out + row * width + columns, result.to(out.dtype.element_ty), inside)
 
 
 def activate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
     """See Kernels.activate."""
-    width, block = x.shape[1] // (1 + activation.gated), 1024
+    parts, block = 1 + activation.gated, 1024
+    width = joined.width_of(x) // parts
+    x, lora = joined.operands(x, (width,) * parts)
     out = x.new_empty((len(x), width))
-    _activate[len(out), triton.cdiv(width, block)](out, x, *activation, width, block)
+    _activate[len(out), triton.cdiv(width, block)](out, x, *activation, width, block, *lora)
     return out
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=joined.GENERAL, do_not_specialize_on_alignment=["slots"])
 def _rotate_and_store(
     queries: tl.tensor,
     qkv: tl.tensor,
@@ -91,6 +127,15 @@ def _rotate_and_store(
     half: tl.constexpr,
     block_h: tl.constexpr,
     block_d: tl.constexpr,
+    hidden: tl.tensor,
+    owners: tl.tensor,
+    segments: tl.tensor,
+    pool: tl.tensor,
+    first_target: int,
+    max_blocks: int,
+    depth: tl.constexpr,
+    tile_width: tl.constexpr,
+    splits: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * block_h + tl.arange(0, block_h))[:, None]
@@ -98,6 +143,17 @@ def _rotate_and_store(
     inside = (head < heads + 2 * kv_heads) & (channels < half)
     source = qkv + (row * (heads + 2 * kv_heads) + head) * 2 * half + channels
     raw_first, raw_second = tl.load(source, inside, 0.0), tl.load(source + half, inside, 0.0)
+    part = (head >= heads).to(tl.int32) + (head >= heads + kv_heads).to(tl.int32)
+    width = tl.where(part == 0, heads, kv_heads) * 2 * half
+    columns = (head - tl.where(part == 0, 0, heads + (part - 1) * kv_heads)) * 2 * half + channels
+    raw_first = joined.with_delta(
+        raw_first, row, part, columns, inside, width, 3, hidden, owners, segments, pool,
+        first_target, max_blocks, depth, tile_width, splits,
+    )  # fmt: skip
+    raw_second = joined.with_delta(
+        raw_second, row, part, columns + half, inside, width, 3, hidden, owners, segments, pool,
+        first_target, max_blocks, depth, tile_width, splits,
+    )  # fmt: skip
     first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
     if qk_norm is not None:
         factor = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * half) + eps)[:, None]
@@ -136,11 +192,13 @@ def rotate_and_store(
 ) -> torch.Tensor:
     """See Kernels.rotate_and_store."""
     _, _, kv_heads, _, dim = kv.shape
-    all_heads, block_h = qkv.shape[1] // dim, 16
+    all_heads, block_h = joined.width_of(qkv) // dim, 16
     heads = all_heads - 2 * kv_heads
+    qkv, lora = joined.operands(qkv, (heads * dim, kv_heads * dim, kv_heads * dim))
     queries = qkv.new_empty((len(qkv), heads, dim))
     _rotate_and_store[len(qkv), triton.cdiv(all_heads, block_h)](
         *(queries, qkv, rope, qk_norm, narrow_floats.as_bytes(kv), batch.slots[batch.group], eps),
         *(kv.stride(0), heads, kv_heads, dim // 2, block_h, triton.next_power_of_2(dim // 2)),
+        *lora,
     )
     return queries

@@ -1,13 +1,16 @@
-"""Weight-only int8: each row of a matrix is whole numbers from -127 to 127, times its own scale."""
+"""int8 weights: each row of a matrix is whole numbers from -127 to 127, times its own scale."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from loraplex.kernels.cpu.integers import pack
 from loraplex.kernels.interface import Kernels
 from loraplex.kernels.layout import Linear
 from loraplex.loading.formats.interface import WeightFormat
+from loraplex.runtime.errors import InvalidArgumentError
 
 # Rows that are widened to fp32 at a time.
 _ROWS = 1024
@@ -39,3 +42,15 @@ class Int8(WeightFormat[Int8Matrix]):
 
     def dequantize(self, matrix: Int8Matrix) -> torch.Tensor:
         return matrix.values * matrix.scales[:, None]
+
+
+class W8a8(Int8):
+    """The same weights, for the CPU kernels to multiply in whole numbers."""
+
+    def pack(self, slices: Sequence[Int8Matrix], kernels: Kernels) -> Linear:
+        if kernels.name != "cpu":
+            raise InvalidArgumentError(
+                f"quantize is w8a8, which the {kernels.name} kernels lack. Use --quantize int8"
+            )
+        paired = super().pack([own._replace(values=pack(own.values)) for own in slices], kernels)
+        return replace(paired, in_features=slices[0].values.shape[1])

@@ -56,5 +56,5 @@ class Decoder:
         for norm, layer, post_norm in self.blocks:
             update = self.group.sum(layer.forward(context, context.add_norm(x, update, norm)))
             if post_norm:
-                update = context.add_norm(update, None, post_norm)
+                update = context.add_norm(context.kernels.finish(update), None, post_norm)
         return context.add_norm(x, update, self.final_norm)

@@ -69,7 +69,7 @@ bench-classifiers: setup
 	$(BIN)/python -m benchmarks.classifiers $(ARGS)
 
 bench-gateway: setup
-	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.gateway $(ARGS)
 
 bench-operations: setup
 	$(BIN)/python -m benchmarks.operations $(ARGS)
@@ -93,7 +93,7 @@ bench-perplexity: setup
 	$(BIN)/python -m benchmarks.perplexity
 
 bench-adapters: setup
-	$(BIN)/python -m benchmarks.many_adapters
+	$(BIN)/python -m benchmarks.many_adapters $(ARGS)
 
 bench-admission: setup
 	$(BIN)/python -m benchmarks.admission

@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ from benchmarks.workload import MODEL, NAMES, NEW_TOKENS, SAMPLING, fresh_prompt
 from examples.local_server import LocalServer, local_server
 from loraplex_client import AsyncClient
 
-ROUNDS = 9
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 9
 
 
 async def compare(server: LocalServer, stream: bool) -> list[tuple[float, float]]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import grpc
 import numpy as np
-from tritonclient.grpc import InferResult, service_pb2, service_pb2_grpc
-from tritonclient.utils import serialize_byte_tensor
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor, triton_to_np_dtype
 
 from loraplex_client.errors import LoraplexError, UnreachableError, error_from_message
 from loraplex_client.grpc_calls import async_responses, responses
@@ -26,6 +26,8 @@ _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
+# Under omit_unchanged, a response leaves out those of these that are as they were.
+_STEADY = ("index", "adapter_digest", "num_input_tokens", "num_cached_tokens", "num_output_tokens")
 _INDEX = service_pb2.RepositoryIndexRequest()
 
 
@@ -40,8 +42,9 @@ class GrpcTransport:
         request = _request(model or self._model, inputs)
         try:
             with closing(responses(self._stub, request, self._timeout, self._leaving)) as call:
+                tensors: Tensors = {}
                 for response in call:
-                    yield _tensors(response)
+                    yield (tensors := _tensors(response, tensors))
         except grpc.RpcError as error:
             raise _failure(self._address, error) from None
 
@@ -85,8 +88,9 @@ class AsyncGrpcTransport:
         call = async_responses(self._stub, request, self._timeout, self._leaving)
         try:
             async with aclosing(call):
+                tensors: Tensors = {}
                 async for response in call:
-                    yield _tensors(response)
+                    yield (tensors := _tensors(response, tensors))
         except grpc.RpcError as error:
             raise _failure(self._address, error) from None
 
@@ -117,6 +121,8 @@ def _options(address: str) -> list[tuple[str, int]]:
 
 def _request(model: str, inputs: Inputs) -> Any:
     request = service_pb2.ModelInferRequest(model_name=model, id=uuid.uuid4().hex)
+    if inputs.get("stream"):
+        request.parameters["omit_unchanged"].bool_param = True
     for name, value in inputs.items():
         items = value if isinstance(value, list) else [value]
         if isinstance(items[0], str | bytes):
@@ -131,17 +137,17 @@ def _request(model: str, inputs: Inputs) -> Any:
     return request
 
 
-def _tensors(response: Any) -> Tensors:
+def _tensors(response: Any, before: Tensors) -> Tensors:
     if response.error_message:
         raise error_from_message(response.error_message)
-    result = InferResult(response.infer_response)
-    return {
-        output.name: [
-            value.decode() if isinstance(value, bytes) else value
-            for value in result.as_numpy(output.name).ravel().tolist()
-        ]
-        for output in response.infer_response.outputs
-    }
+    tensors = {name: before[name] for name in _STEADY if name in before}
+    result = response.infer_response
+    for output, data in zip(result.outputs, result.raw_output_contents, strict=True):
+        if output.datatype == "BYTES":
+            tensors[output.name] = [text.decode() for text in deserialize_bytes_tensor(data)]
+        else:
+            tensors[output.name] = np.frombuffer(data, triton_to_np_dtype(output.datatype)).tolist()
+    return tensors
 
 
 def _entries(index: Any) -> list[dict[str, Any]]:

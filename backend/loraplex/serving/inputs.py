@@ -1,5 +1,6 @@
 """Reads a Triton request's tensors and parameters."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,10 +13,11 @@ from loraplex.inputs.chunks import pair_chunks
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.parsing import parse_json, parse_object
 from loraplex.runtime.validation import Rule
-from loraplex.runtime.values import format_size
+from loraplex.runtime.values import FLAG, format_size
 
 _PROMPTS = ("text_input", "input_ids", "messages", "chunks")
 _FOR_CONTROL = ("adapter_id", "lora_name", "adapter_patterns", "tools", "chat_template_kwargs")
+_OMIT = "omit_unchanged"
 _PATTERNS = Rule(
     Annotated[list[Annotated[StrictStr, Field(max_length=512)]], Field(max_length=1024)],
     "a list of up to 1024 strings, each of up to 512 characters",
@@ -40,6 +42,11 @@ class Cancel:
     """Ends the open requests that have this one's id."""
 
 
+def omits_unchanged(parameters: str) -> bool:
+    """Call it after `read_request`, which has checked them."""
+    return _OMIT in parameters and FLAG(_OMIT, json.loads(parameters).get(_OMIT, False))
+
+
 def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request | Control | Cancel:
     """`parameters` is the request's parameters as JSON. The result shares no memory with Triton."""
     for name, tensor in tensors.items():
@@ -52,6 +59,7 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
     fields = parse_object(parameters or "{}", "the request's parameters")
     if fields.get("cancel") is True:
         return Cancel()
+    fields.pop(_OMIT, None)
     if ("chunks" in tensors) != ("chunk_types" in tensors):
         raise InvalidArgumentError("chunks and chunk_types go together: give both")
     given = [name for name in (*_PROMPTS, "control") if name in tensors]

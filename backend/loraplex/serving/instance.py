@@ -27,9 +27,10 @@ from loraplex.runtime.status import InstanceStatus, Order, State
 from loraplex.serving.balancer import InstanceBalancer, work_of
 from loraplex.serving.contract import UNLOADING
 from loraplex.serving.control import answer_control
-from loraplex.serving.inputs import Cancel, Control, read_request
+from loraplex.serving.inputs import Cancel, Control, omits_unchanged, read_request
 from loraplex.serving.lanes import Lanes, is_large
 from loraplex.serving.metrics import Metrics
+from loraplex.serving.outputs import ChangedArrays
 from loraplex.serving.placement import Placement
 from loraplex.serving.responder import Channel, Responder
 from loraplex.serving.vllm_dialect import VllmCall
@@ -109,6 +110,8 @@ class Instance:
             asked, channel.arrays = call.request, call.arrays
         else:
             asked = read_request(tensors, parameters)
+            if omits_unchanged(parameters):
+                channel.arrays = ChangedArrays()
         if isinstance(asked, Cancel):
             if not channel.request_id:
                 raise InvalidArgumentError("cancel needs the id of the request to end")

@@ -10,10 +10,31 @@ from loraplex.engine import Output
 from loraplex.serving.contract import OUTPUTS, Tensor
 
 _NUMPY_TYPES = {"STRING": object, "INT32": np.int32, "UINT32": np.uint32, "FP32": np.float32}
+_STEADY = ("index", "adapter_digest", "num_input_tokens", "num_cached_tokens", "num_output_tokens")
 
 
 def output_arrays(outputs: Sequence[Output], requested: Container[str]) -> dict[str, np.ndarray]:
     """One response: a streamed sample's news, or all the samples of an unstreamed request."""
+    return to_arrays(_values(outputs, requested), requested)
+
+
+class ChangedArrays:
+    """As `output_arrays`, for one stream. Triton takes tens of microseconds over each tensor."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, list[Any]] = {}
+
+    def __call__(
+        self, outputs: Sequence[Output], requested: Container[str]
+    ) -> dict[str, np.ndarray]:
+        last, self._last = self._last, (values := _values(outputs, requested))
+        changed = {
+            name: x for name, x in values.items() if name not in _STEADY or x != last.get(name)
+        }
+        return to_arrays(changed, requested)
+
+
+def _values(outputs: Sequence[Output], requested: Container[str]) -> dict[str, list[Any]]:
     first = outputs[0]
     values: dict[str, list[Any]] = {
         "text_output": [output.text for output in outputs],
@@ -36,7 +57,7 @@ def output_arrays(outputs: Sequence[Output], requested: Container[str]) -> dict[
     for name in ("logits", "probs", "offsets"):
         if rows := getattr(first, name):
             values[name] = [number for row in rows for number in row]
-    return to_arrays(values, requested)
+    return values
 
 
 def dump_entries(entries: Iterable[object]) -> str:

@@ -47,6 +47,9 @@ _ITEMSIZES = tuple(dtype.itemsize for dtype in DTYPES)
 
 _shrink_microkernel = dot_microkernel(_SHRINK_ROWS, _SHRINK_RANKS)
 _expand_microkernel = product_microkernel(_EXPAND_ROWS, _EXPAND_VECTORS)
+# A lone row needs more sums going at once, or each product would wait for the one before it.
+_LONE_VECTORS = max(_EXPAND_VECTORS, min(8, 64 // LANES))
+_lone_microkernel = product_microkernel(1, _LONE_VECTORS)
 
 
 class Deltas(NamedTuple):
@@ -124,20 +127,16 @@ def _expand(
 ) -> None:
     """y (+)= hidden @ tile"""
     stride, itemsize = -(-columns // ROW_ALIGN) * ROW_ALIGN, _ITEMSIZES[dtype]
-    for column in range(0, columns, _EXPAND_COLUMNS):
-        weights = tile + column * itemsize
-        ahead = _ahead(wanted, tile + column * rank * itemsize, _EXPAND_COLUMNS * itemsize, rank)
+    span = _LONE_VECTORS * LANES if num_rows == 1 else _EXPAND_COLUMNS
+    for column in range(0, columns, span):
+        w, left = (tile + column * itemsize, stride, dtype), columns - column
+        ahead = _ahead(wanted, tile + column * rank * itemsize, span * itemsize, rank)
         for row in range(0, num_rows, _EXPAND_ROWS):
-            _expand_microkernel(
-                (y[0] + column, y[1], y[2] + row),
-                (hidden + row * RANK_BLOCK, RANK_BLOCK),
-                (weights, stride, dtype),
-                ahead,
-                num_rows - row,
-                rank,
-                columns - column,
-                accumulate,
-            )
+            out, x = (y[0] + column, y[1], y[2] + row), (hidden + row * RANK_BLOCK, RANK_BLOCK)
+            if num_rows == 1:
+                _lone_microkernel(out, x, w, ahead, 1, rank, left, accumulate)
+            else:
+                _expand_microkernel(out, x, w, ahead, num_rows - row, rank, left, accumulate)
             ahead = (0, 0)
 
 

@@ -25,6 +25,7 @@ BLOCK_ROWS = 16 * _MICRO_ROWS
 # So few rows are bound by memory, which is a quarter quicker when read at several places at once.
 _FEW_ROWS, _STREAMS, _LEAD = 2 if LANES == 16 else 1, 4, 1024
 _MAX_THREADS = 256
+_HIDDEN_BYTES = 32  # that a turn of the inner loop can prefetch at no cost
 _COUNTER_STRIDE = CACHE_LINE // 8
 _COUNTERS_SIZE = 2 * (_MAX_THREADS + 1) * _COUNTER_STRIDE
 _WANTED_SIZE = 2 * prefetching.SIZE
@@ -82,12 +83,24 @@ def _deltas_into(y: Pointer, op: Product) -> lora.Deltas:
 
 @routine
 def _run_job(
-    job: int, jobs: Pointer, parts: int, step: Step, deltas: lora.Deltas, wanted: Pointer
+    job: int,
+    jobs: Pointer,
+    parts: int,
+    step: Step,
+    deltas: lora.Deltas,
+    wanted: Pointer,
+    turns: int,
 ) -> int:
-    """Returns this thread's next job, whose tiles it has listed and begun to prefetch."""
-    following = claim(jobs)
+    """Returns this thread's next job, whose tiles it has listed.
+
+    A job is too quick to hide any reading. So it prefetches them only if the base's inner loop,
+    which has that many turns before the next job, could not.
+    """
+    following, nothing = claim(jobs), table_at(address(scratch(_WANTED_SIZE)))
+    prefetching.empty(nothing)
     lora.list_tiles(wanted, following, parts, step, deltas)
-    lora.run_job(job, parts, step, deltas, True, wanted)
+    is_hidden = wanted[prefetching.LEFT] <= turns * _HIDDEN_BYTES
+    lora.run_job(job, parts, step, deltas, True, nothing if is_hidden else wanted)
     return following
 
 
@@ -166,9 +179,10 @@ def _multiply_share(
             ahead += stride * depth
             wait -= 1
             if job < num_jobs and not wait:
-                job = _run_job(job, jobs, parts, step, deltas, wanted)
+                turns = depth * panels * calls // num_jobs
+                job = _run_job(job, jobs, parts, step, deltas, wanted, turns)
     while job < num_jobs:
-        job = _run_job(job, jobs, parts, step, deltas, wanted)
+        job = _run_job(job, jobs, parts, step, deltas, wanted, 0)
 
 
 @parallel
@@ -213,7 +227,8 @@ def _decode_share(
                 _decoded_microkernel(out, x, w, fetch, count - row, end - k, PANEL, True)
                 wait -= 1
                 if job < num_jobs and not wait:
-                    job = _run_job(job, jobs, parts, step, deltas, wanted)
+                    turns = chunk * calls // num_jobs
+                    job = _run_job(job, jobs, parts, step, deltas, wanted, turns)
         columns = min(PANEL, width - panel * PANEL)
         for row in range(count):
             target = op.out + ((first + row) * width + panel * PANEL)
@@ -221,7 +236,7 @@ def _decode_share(
                 clear(target, columns)
             add_to(target, sums + row * PANEL, columns)
     while job < num_jobs:
-        job = _run_job(job, jobs, parts, step, deltas, wanted)
+        job = _run_job(job, jobs, parts, step, deltas, wanted, 0)
 
 
 @parallel

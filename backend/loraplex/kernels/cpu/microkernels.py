@@ -27,9 +27,15 @@ from loraplex.kernels.layout import DTYPES
 _BYTE = ir.IntType(8)
 CACHE_LINE = 64
 _UNROLL = 4
+_VECTORS = VECTOR.as_pointer()
+# Two vectors' worth of elements, dealt out four at a time, and the order that undoes that.
+_DEALT = [[i for i in range(2 * LANES) if i // 4 % 2 == half] for half in range(2)]
+_PLACES = [[*_DEALT[0], *_DEALT[1]].index(i) for i in range(2 * LANES)]
+_GATHERED = [_PLACES[:LANES], _PLACES[LANES:]]
 # The last stands for pairs of int8, which multiply pairs of int16. See integers.py.
 PAIRS = torch.int16
 WEIGHT_DTYPES = (*DTYPES, torch.int8, PAIRS)
+_COMMON = (torch.bfloat16, PAIRS)  # unrolled for more numbers of rows. Each case slows the compile
 
 
 def product_microkernel(
@@ -67,6 +73,9 @@ def product_microkernel(
                     w_row += integers.emit_weight_pairs(builder, part[0], turn)
                 elif panels and dtype == torch.bfloat16:
                     w_row += _load_pair(builder, part[0], turn, high_half)
+                elif dtype == torch.bfloat16:
+                    for j in range(0, span, 2):
+                        w_row += _load_dealt(builder, part, turn, I64(j * LANES))
                 else:
                     columns = (I64(j * LANES) for j in range(span))
                     w_row += [emit_weights(builder, part, dtype, turn, j) for j in columns]
@@ -76,7 +85,7 @@ def product_microkernel(
                     add_product(builder, total, factor, weights)
 
         done = I64(0)
-        if panels == 1 and num_rows == max_rows:
+        if panels == 1 and (num_rows == max_rows or (num_rows % 2 == 0 and dtype in _COMMON)):
             done = builder.and_(depth, I64(-_UNROLL))
             with cgutils.for_range_slice(builder, I64(0), done, I64(_UNROLL)) as (turn, _):
                 emit_prefetch(builder, ahead[:2], turn, turn_bytes, _UNROLL)
@@ -99,6 +108,12 @@ def product_microkernel(
             scales = simd.emit_load(builder, at, builder.sub(width, I64(j * LANES)))
             for row_sums in sums:
                 builder.store(builder.fmul(builder.load(row_sums[j]), scales), row_sums[j])
+
+        for row_sums in sums if dtype == torch.bfloat16 and not panels else ():
+            for pair in zip(row_sums[::2], row_sums[1::2], strict=True):
+                dealt = [builder.load(total) for total in pair]
+                for total, own in zip(pair, _reorder(builder, dealt, _GATHERED), strict=True):
+                    builder.store(own, total)
 
         def write(width: Any) -> None:
             for row, row_sums in zip(_row_pointers(builder, out, num_rows), sums, strict=True):
@@ -159,8 +174,24 @@ def dot_microkernel(max_rows: int, w_rows: int) -> Any:
                 for weights, total in zip(w_parts, row_sums, strict=True):
                     _add_product(builder, total, part, weights)
 
-        rest = builder.urem(depth, I64(LANES))
-        with cgutils.for_range(builder, builder.udiv(depth, I64(LANES))) as loop:
+        def add_two(column: Any) -> None:
+            x_parts = []
+            for row in x_rows:
+                places = (builder.gep(row, [builder.add(column, I64(i))]) for i in (0, LANES))
+                loaded = [builder.load(builder.bitcast(at, _VECTORS), align=4) for at in places]
+                x_parts.append(_reorder(builder, loaded, _DEALT))
+            for j, w_row in enumerate(picked):
+                for half, weights in enumerate(_load_dealt(builder, w, w_row, column)):
+                    for parts, row_sums in zip(x_parts, sums, strict=True):
+                        _add_product(builder, row_sums[j], parts[half], weights)
+
+        rest, done = builder.urem(depth, I64(LANES)), I64(0)
+        if dtype == torch.bfloat16:
+            done = builder.and_(builder.udiv(depth, I64(LANES)), I64(-2))
+            with cgutils.for_range_slice(builder, I64(0), done, I64(2)) as (turn, _):
+                emit_prefetch(builder, ahead, turn, w_rows * LANES * dtype.itemsize, 2)
+                add_two(builder.mul(turn, I64(LANES)))
+        with cgutils.for_range(builder, builder.udiv(depth, I64(LANES)), start=done) as loop:
             emit_prefetch(builder, ahead, loop.index, w_rows * LANES * dtype.itemsize)
             add(builder.mul(loop.index, I64(LANES)), I64(LANES))
         with builder.if_then(builder.icmp_signed(">", rest, I64(0))):
@@ -246,6 +277,21 @@ def _load_pair(builder: Any, address: Any, row: Any, high_half: Any) -> list[Any
     words = builder.load(builder.gep(builder.inttoptr(address, ints.as_pointer()), [row]), align=2)
     halves = builder.shl(words, ints(16)), builder.and_(words, high_half)
     return [builder.bitcast(half, VECTOR) for half in halves]
+
+
+def _load_dealt(builder: Any, w: list[Any], row: Any, column: Any) -> list[Any]:
+    """Two vectors of bf16, in the order that takes one instruction to widen each."""
+    shorts = ir.VectorType(ir.IntType(16), 2 * LANES)
+    first = builder.inttoptr(w[0], shorts.element.as_pointer())
+    pointer = builder.gep(first, [builder.add(builder.mul(row, w[1]), column)])
+    raw = builder.load(builder.bitcast(pointer, shorts.as_pointer()), align=2)
+    orders = ([at for i in own for at in (i, 2 * LANES + i)] for own in _DEALT)
+    masks = (ir.VectorType(I32, 2 * LANES)(order) for order in orders)
+    return [builder.bitcast(builder.shuffle_vector(shorts(0), raw, x), VECTOR) for x in masks]
+
+
+def _reorder(builder: Any, pair: list[Any], orders: list[list[int]]) -> list[Any]:
+    return [builder.shuffle_vector(*pair, ir.VectorType(I32, LANES)(order)) for order in orders]
 
 
 def emit_weights(builder: Any, w: list[Any], dtype: torch.dtype, row: Any, column: Any) -> Any:

@@ -48,7 +48,8 @@ def test_every_option_of_the_installed_peft_is_classed(monkeypatch):
     fields = {field.name: field for field in dataclasses.fields(peft.LoraConfig)}
     assert fields.keys() - taken - options.HARMLESS - options.REFUSED == set()
     assert options.REFUSED.isdisjoint(taken | options.HARMLESS)
-    assert {task.value for task in peft.TaskType} == {*kinds.GENERATING_TASKS, *kinds.OTHER_TASKS}
+    served = {*kinds.GENERATING_TASKS, *kinds.READING_TASKS}
+    assert {task.value for task in peft.TaskType} == {*served, "QUESTION_ANS"}
     assert tuple(map(int, peft.__version__.split(".")[:2])) <= options.CLASSED_PEFT
 
 
@@ -60,7 +61,7 @@ def test_every_initialisation_of_the_installed_peft_is_classed():
             parse(init_lora_weights=name)
         except InvalidArgumentError as error:
             refusals[name] = str(error)
-    assert "olora" in refusals
+    assert "loftq" in refusals
     assert [name for name, text in refusals.items() if "trained on altered" not in text] == []
 
 
@@ -96,17 +97,18 @@ def trained_on(name):
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel"])
 def test_a_class_that_generates_stands_in_for_the_task(name):
-    assert parse(**trained_on(name)) == parse()
+    assert parse(**trained_on(name)) == parse(task_type=None)
 
 
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        *(({"task_type": task}, f"task_type is {task}") for task in kinds.OTHER_TASKS),
-        ({"task_type": "feature_extraction"}, "make embeddings"),
+        ({"task_type": "QUESTION_ANS"}, "mark answers in a text"),
+        ({"task_type": "SEQ_CLS"}, "needs score.weight"),
+        ({"task_type": "feature_extraction"}, "can embed, but not generate"),
         ({"task_type": "MASKED_LM"}, "'MASKED_LM' is unknown"),
-        (trained_on("Qwen2Model"), "Qwen2Model, which generates no text"),
-        (trained_on("Qwen2ForSequenceClassification"), "generates no text"),
+        (trained_on("Qwen2Model"), "can embed, but not generate"),
+        (trained_on("Qwen2ForSequenceClassification"), "needs score.weight"),
         ({"use_mora": True}, "use_mora=True, which is unknown"),
         ({"lora_use_mixer": True}, "lora_use_mixer"),
         ({"zora_config": {"k": 2}}, "zora_config"),
@@ -116,7 +118,7 @@ def test_a_class_that_generates_stands_in_for_the_task(name):
         ({"lora_alpha": None}, "lora_alpha is null"),
         ({"target_modules": ".*q_proj", "layers_to_transform": 0}, "layers_to_transform"),
         ({"init_lora_weights": "zora"}, "'zora', which is unknown"),
-        ({"peft_type": "PREFIX_TUNING"}, "Run it with PEFT"),
+        ({"peft_type": "XLORA"}, "Run it with PEFT"),
         ({"peft_type": "LORA."}, "peft_type must be a name such as LORA"),
         ({"r": 2}, "Its r or rank_pattern is not that of its weights"),
     ],

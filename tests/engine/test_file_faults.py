@@ -168,7 +168,7 @@ def test_files_that_peft_does_not_read(engine, tiny, folder):
 
 def test_an_embedding_models_adapter_is_known_by_its_files(engine, folder):
     (folder / "config_sentence_transformers.json").write_text("{}")
-    assert_refused(engine, folder, "trained to make embeddings")
+    assert_refused(engine, folder, "can embed, but not generate")
 
 
 def test_an_adapter_in_the_models_folder_is_not_passed_over_in_silence(tiny, model, caplog):

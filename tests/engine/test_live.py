@@ -46,7 +46,7 @@ def test_start_up_and_listing_read_no_weights(live, monkeypatch):
     reads, read = [], reader.file_bytes
     monkeypatch.setattr(reader, "file_bytes", lambda path: reads.append(path) or read(path))
     (live.adapters / "x" / "adapter_model.safetensors").write_bytes(b"junk")
-    edit_config(live.adapters / "wide", peft_type="LOHA")
+    edit_config(live.adapters / "wide", peft_type="XLORA")
     with make_engine(live) as engine:
         before, size = (
             listing(engine),
@@ -54,7 +54,7 @@ def test_start_up_and_listing_read_no_weights(live, monkeypatch):
         )
         assert not reads
         assert before["x"] == {"name": "x", "rank": 17, "size": 4, "tier": "disk"}
-        assert "'LOHA'" in before["wide"]["error"]
+        assert "'XLORA'" in before["wide"]["error"]
         ((output,),) = engine.generate([greedy([5], "q-v")])
         with pytest.raises(InvalidArgumentError):
             engine.generate([greedy([5], "x")])
@@ -92,9 +92,9 @@ def test_a_half_written_replacement_does_not_displace_a_working_version(tiny, li
         (folder / "adapter_model.safetensors").write_bytes(weights)
         settle()
         assert_is(engine, tiny, "x", "wide")
-        edit_config(folder, init_lora_weights="pissa")  # whole, and so no accident
+        edit_config(folder, init_lora_weights="loftq")  # whole, and so no accident
         settle()
-        with pytest.raises(InvalidArgumentError, match="pissa"):
+        with pytest.raises(InvalidArgumentError, match="loftq"):
             engine.generate([greedy([5], "x")])
 
 
@@ -170,11 +170,11 @@ def test_adding_and_removing_a_hundred_times_returns_all_memory(tiny, live):
         assert count_tiled() <= before + 4  # an idle worker thread may hold its last task
 
 
-def test_the_host_cache_stays_in_bounds_and_evicts_by_recency(tiny, live, settle):
+def test_the_host_cache_stays_in_bounds_and_keeps_what_is_used_most(tiny, live, settle):
     for i in range(20):
         edit_config(shutil.copytree(tiny.adapters / "full", live.adapters / str(i)), lora_alpha=i)
     settle()
-    with make_engine(live, host_cache="700KiB") as engine:
+    with make_engine(live, host_cache="700KiB", memory="330KiB") as engine:
         for i in range(20):
             engine.submit(greedy([5], str(i)))
         sizes = []
@@ -182,9 +182,11 @@ def test_the_host_cache_stays_in_bounds_and_evicts_by_recency(tiny, live, settle
             engine, lambda u: sizes.append(engine.info()["host_cache_bytes"]) or len(u) == 20
         )
         assert max(sizes) <= 700 * 1024 + 4 * 40_000  # a read in progress counts as its file's size
-        for name in ["0", "1", "2", "0", "3"]:
+        for name in "00012345":
             engine.generate([greedy([5], name, 1)])
-        assert {n for n, entry in listing(engine).items() if entry["tier"] != "disk"} == set("023")
+        kept = {name for name, entry in listing(engine).items() if entry["tier"] != "disk"}
+        assert {"0", "5"} <= kept
+        assert "1" not in kept
 
 
 def test_a_waiting_requests_adapter_is_prefetched(tiny):

@@ -21,7 +21,7 @@ def copy(tiny, tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "needs score.weight"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"model_type": "gpt2", "architectures": None, "add_cross_attention": True}, "add_cross"),
         ({"quantization_config": {"quant_method": "aqlm"}}, "quantization_config"),

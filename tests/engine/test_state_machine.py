@@ -97,7 +97,7 @@ class Moves(stateful.RuleBasedStateMachine):
                 *self.cache._latest.values(),
                 *(v for j in jobs for v in j.lease.entries.values()),
             }
-            assert sum(version.num_bytes for version in held) <= self.cache.num_bytes
+            assert sum(own.num_bytes - own.uncounted for own in held) <= self.cache.num_bytes
             assert all(v.adapter and not v.users for v in self.cache._idle)
             assert self.cache.num_bytes <= self.cache.capacity or not self.cache._idle
 

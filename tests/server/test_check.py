@@ -19,9 +19,9 @@ def test_check_gives_the_servers_verdict(server, tiny, tmp_path, capsys):
     for fact in ("rank 1", "targets q_proj, v_proj", "KiB on disk", "mixes yes", digest):
         assert fact in report
 
-    edit_config(folder, init_lora_weights="olora")
+    edit_config(folder, init_lora_weights="loftq")
     assert main(command) == 1
-    assert "is refused: its init_lora_weights is 'olora'" in capsys.readouterr().err
+    assert "is refused: its init_lora_weights is 'loftq'" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -189,6 +189,7 @@ def test_a_caller_may_send_every_sampling_key_of_the_engine():
     given = {key: [index] for index, key in enumerate(READERS)}
     for key in ("max_tokens", "fill_context", "n", "logprobs", "prompt_logprobs"):
         del given[key]
+    del given["prompt_name"], given["dimensions"]  # which are for embeddings
     options = fields.read_completion(fields.Body({"prompt": "a"} | given)).options
     assert {key: options[key] for key in given} == given
 

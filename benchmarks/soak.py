@@ -15,7 +15,8 @@ import httpx
 import psutil
 
 from benchmarks.random_adapters import link_adapter
-from loraplex.adapters.peft.files import CONFIG_FILE, WEIGHTS_FILES, content_digest
+from loraplex.adapters.peft.files import content_digest
+from loraplex.registry.files import CONFIG_FILE, WEIGHTS_FILES
 from loraplex_client import AsyncClient, Completion, InvalidArgumentError, NotFoundError
 from tests.support.engines import GREEDY
 from tests.support.judge import Judge

@@ -28,6 +28,8 @@ class Completion:
     adapter_digest: str
     num_input_tokens: int
     num_cached_tokens: int
+    adapter_version: str = ""  # such as support@4, if the adapter has versions
+    prompt_token_ids: list[int] | None = None  # once, with return_prompt_ids
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ def read_completions(tensors: Tensors) -> list[Completion]:
                 adapter_digest=tensors["adapter_digest"][0],
                 num_input_tokens=tensors["num_input_tokens"][0],
                 num_cached_tokens=tensors["num_cached_tokens"][0],
+                adapter_version=tensors.get("adapter_version", [""])[0],
+                prompt_token_ids=tensors.get("prompt_token_ids"),
             )
         )
     return completions

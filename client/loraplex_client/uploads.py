@@ -6,15 +6,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import httpx
-
 from loraplex_client.errors import (
     InvalidArgumentError,
-    LoraplexError,
-    NotFoundError,
-    UnreachableError,
 )
-from loraplex_client.inputs import is_loopback
+from loraplex_client.gateway_http import call_gateway
 
 CONFIG_FILE = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapters.safetensors")
@@ -47,31 +42,12 @@ def push_adapter(url: str, key: str, name: str, folder: Path) -> dict[str, Any]:
             for file in found:
                 archive.add(folder / file, file)
         spool.seek(0)
-        return _call("PUT", url, key, name, content=spool)
+        return call_gateway("PUT", url, key, admin_route("adapters", name), content=spool)
 
 
 def remove_adapter(url: str, key: str, name: str) -> None:
-    _call("DELETE", url, key, name)
+    call_gateway("DELETE", url, key, admin_route("adapters", name))
 
 
-def _call(method: str, url: str, key: str, name: str, **body: Any) -> dict[str, Any]:
-    base = url.rstrip("/").removesuffix("/v1")
-    try:
-        reply = httpx.request(
-            method,
-            f"{base}/admin/adapters/{quote(name, safe='')}",
-            headers={"authorization": f"Bearer {key}"},
-            timeout=600,
-            trust_env=not is_loopback(base),
-            **body,
-        )
-        answer = reply.json()
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        raise UnreachableError(f"no answer from a gateway at {base}: {error}") from None
-    if reply.is_success:
-        return answer
-    error_body = answer["error"] if isinstance(answer.get("error"), dict) else {}
-    if reply.status_code == 404 and not error_body.get("code"):
-        raise NotFoundError(f"{base} takes no uploads: start `loraplex serve` with --admin-key")
-    kind = InvalidArgumentError if reply.is_client_error else LoraplexError
-    raise kind(error_body.get("message") or reply.reason_phrase)
+def admin_route(kind: str, name: str) -> str:
+    return f"/admin/{kind}/{quote(name, safe='')}"

@@ -10,7 +10,7 @@ import tarfile
 
 import pytest
 
-from loraplex.adapters.peft.files import EMBEDDER_FILE
+from loraplex.registry.files import EMBEDDER_FILE
 from loraplex_client.gateway import uploads, wire
 from loraplex_client.gateway.app import Gateway
 from loraplex_client.gateway.options import GatewayOptions

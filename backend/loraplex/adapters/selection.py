@@ -15,6 +15,7 @@ class Selection:
     text: TextRules
     pinned: frozenset[str] = frozenset()  # digests
     names: tuple[str, ...] = ()  # as the request gave them
+    version: str = ""  # the id that would ask for exactly these, if they have versions
 
     @property
     def is_plain(self) -> bool:

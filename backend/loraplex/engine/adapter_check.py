@@ -7,10 +7,12 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 
 from loraplex.adapters.cache.resolver import AdapterResolver
 from loraplex.adapters.peft.files import Stamp
 from loraplex.adapters.peft.reader import AdapterReader
+from loraplex.registry.disk_cache import Download
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, NotFoundError, shown
 from loraplex.runtime.threads import use_threads
 
@@ -85,6 +87,9 @@ class AdapterCheck:
         try:
             if isinstance(folder := self._resolver.source(name), str):
                 return None
+            if isinstance(download := folder, Download):
+                _hold, folder = download.fetch(self._reader.check_size), download.folder
+            assert isinstance(folder, Path)
             adapter = self._reader.read(folder, Stamp.of(folder))
         except NotFoundError:
             return None  # removed just now

@@ -31,6 +31,7 @@ from loraplex.models.spec import ModelSpec
 from loraplex.multimodal.encoder import Encoder
 from loraplex.multimodal.packed_linears import PackedLinears
 from loraplex.multimodal.tower import Tower
+from loraplex.registry.opening import open_registry
 from loraplex.runner import resources
 from loraplex.runner.model_runner import ModelRunner
 from loraplex.runner.rank import RankPlan, load_rank
@@ -67,7 +68,7 @@ def assemble(
 ) -> Assembly:
     """Loads the model. Any thread may call the callbacks: the first with the digest of an adapter
     that leaves the host cache, and the second to ask whether the engine has samples to run."""
-    resolver = AdapterResolver(settings.adapters, settings.adapter, settings.allow_hub)
+    resolver = AdapterResolver(open_registry(settings), settings.adapter, settings.allow_hub)
     spec = read_spec(locate_model(settings.model, weights=False), settings)
     shards = spec.shards(settings.tensor_parallel)
     devices = resources.choose_devices(device_name, len(shards))
@@ -143,7 +144,8 @@ def _check_adapters(
 ) -> None:
     # What it reads is dropped, so the other ranks need not get their parts.
     check = AdapterCheck(resolver, replace(reader, adopt=itemgetter(0)), runner.num_pages)
-    if settings.check_adapters == "warn":
+    is_remote = resolver.registry is not None and resolver.registry.is_remote
+    if settings.check_adapters == "warn" and not is_remote:
         check.warn()
     elif settings.check_adapters == "strict":
         with ExitStack() as on_failure:

@@ -22,6 +22,7 @@ class Computation(ABC):
             list(prepared.prompt), needs_of(prepared.selection), request, request.stream, tenant
         )
         self.sequence.pictures = prepared.pictures
+        self.sequence.lane = min(prepared.adapter_names, default="") if request.tenant else ""
         self.finished = False
         self._index = index
         self._digest = prepared.selection.digest if prepared.selection else ""
@@ -45,6 +46,11 @@ class Computation(ABC):
 
     @abstractmethod
     def take_output(self) -> Output: ...
+
+    def _blank_output(self) -> Output:
+        version = self.prepared.selection.version if self.prepared.selection else ""
+        count = self.prepared.num_input_tokens
+        return Output(self._index, count, self._digest, adapter_version=version)
 
     def _use_prefix_cache(self) -> None:
         prepared = self.prepared

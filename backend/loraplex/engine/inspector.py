@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from loraplex.adapters.cache.resolver import Patterns
+from loraplex.adapters.cache.listing import Listing
 from loraplex.adapters.peft.reader import refusal
 from loraplex.engine.assembly import Assembly
 from loraplex.engine.queue_limiter import QueueLimiter
@@ -11,6 +11,7 @@ from loraplex.engine.request_state import RequestState
 from loraplex.engine.resident_adapters import ResidentAdapters
 from loraplex.engine.stats import EngineStats
 from loraplex.inputs.request import Request
+from loraplex.registry.names import Patterns
 
 _Names = list[tuple[str, ...]]  # of each request's adapters
 # Slower than any core that Loraplex runs on.
@@ -29,12 +30,16 @@ class Inspector:
         self._parts, self._scheduler, self._residents = parts, parts.scheduler, residents
         self._states, self._limiter, self.stats = states, limiter, stats
         self.tokenize, self.detokenize = parts.intake.tokenize, parts.intake.detokenize
+        loader = parts.intake.adapters
+        self.listing = Listing(loader.resolver, loader.cache, residents)
 
     def adapters(
         self, adapter_id: str | None = None, patterns: Patterns = None
     ) -> list[dict[str, Any]]:
         """Describes the adapters that an id names, or all of them. `patterns` hide the others."""
-        return self._parts.intake.adapters.describe(self._residents, adapter_id, patterns)
+        if adapter_id is None:
+            return self.listing.search(patterns)["adapters"]
+        return self.listing.named_by(adapter_id, patterns)
 
     def requests(self) -> tuple[_Names, _Names]:
         """Returns the running requests' adapters, and the waiting requests'."""

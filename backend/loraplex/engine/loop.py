@@ -121,10 +121,10 @@ class EngineLoop:
         adapters, running = self._intake.adapters, self._scheduler.running_requests
         sampling, name = read_sampling(request)
         name = adapters.canonical(name, request.adapter_patterns)
-        tenant = self._limiter.tenant_of(name)
+        tenant = self._limiter.tenant_of(name, request)
         try:
             if name and self._limiter.is_full(running):  # or a misspelt name could shed a request
-                adapters.require(name, request.adapter_patterns)
+                adapters.resolver.resolve(name, request.adapter_patterns)
             shed = self._limiter.enter(request, tenant, running)
         except LoraplexError as error:
             self._stats.note_refusal(error.code)

@@ -33,6 +33,8 @@ class Output:
     probs: list[list[float]] | None = None
     labels: list[str] | None = None
     offsets: list[tuple[int, int]] | None = None  # each token's characters, if it has a row
+    adapter_version: str = ""  # such as support@4, if the adapter has versions
+    prompt_token_ids: list[int] | None = None  # once, with return_prompt_ids
 
     def extend(self, later: "Output") -> None:
         self.text += later.text

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from loraplex.adapters.cache.resolver import first_name
-from loraplex.inputs.request import Request
+from loraplex.inputs.request import Request, share_of
+from loraplex.registry.names import first_name
 from loraplex.runtime.errors import InvalidArgumentError, UnavailableError
 from loraplex.scheduling.fairness import Tenant, may_displace
 
@@ -25,8 +25,10 @@ class QueueLimiter:
         self._shed: set[Request] = set()  # and not yet ended
         self._spared: set[Request] = set()
 
-    def tenant_of(self, adapter_id: str) -> Tenant:
+    def tenant_of(self, adapter_id: str, request: Request | None = None) -> Tenant:
         """A mix counts for one of its adapters, or each new weighting would get a share."""
+        if request and request.tenant:
+            return Tenant(share_of(request, adapter_id), request.tenant_weight)
         name = first_name(adapter_id)
         return Tenant(name, next((w for p, w in self._weights if fnmatchcase(name, p)), 1.0))
 

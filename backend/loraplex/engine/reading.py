@@ -51,8 +51,8 @@ class Reading(Computation):
         return 0
 
     def take_output(self) -> Output:
-        output = Output(0, self.prepared.num_input_tokens, self._digest, self.num_cached)
-        output.finish_reason = "stop"
+        output = self._blank_output()
+        output.num_cached_tokens, output.finish_reason = self.num_cached, "stop"
         if isinstance(self._readout, Classifier):
             (output.logits, output.probs), output.labels = self._results, list(self._readout.labels)
             if self._readout.per_token:

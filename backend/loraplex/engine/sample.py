@@ -51,6 +51,8 @@ class Sample(Computation):
         self._texts: list[str] = []  # of that output. Adding to a string would copy it each time
         if request.echo:
             self._texts.append(request.text or tokenizer.decode(prepared.own_prompt, special=True))
+        if params.return_prompt_ids and index == 0:
+            self._output.prompt_token_ids = prepared.own_prompt
         # The samples share their prompt, so only the first scores it.
         if params.prompt_logprobs is not None and index == 0:
             self._output.prompt_logprobs = [None]
@@ -174,7 +176,7 @@ class Sample(Computation):
         return output
 
     def _new_output(self) -> Output:
-        output = Output(self._index, self.prepared.num_input_tokens, self._digest)
+        output = self._blank_output()
         if self.prepared.params.logprobs is not None:
             output.token_logprobs, output.logprobs = [], []
         return output

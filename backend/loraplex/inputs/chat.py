@@ -95,7 +95,8 @@ def _turns(
                 "user and assistant, after at most one system message"
             )
         yield Chunk(message["content"])
-    if chat[-1]["role"] != "assistant":
+    is_open = request.add_generation_prompt is not False and not request.continue_final_message
+    if is_open and chat[-1]["role"] != "assistant":
         yield Chunk([tokens["assistant"]], TOKENS)
 
 

@@ -7,15 +7,14 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from loraplex.adapters.cache.leases import Lease
-from loraplex.adapters.cache.loader import AdapterLoader
-from loraplex.adapters.cache.resolver import first_name
+from loraplex.adapters.cache.loader import AdapterLoader, Outcome
 from loraplex.adapters.selection import Selection
 from loraplex.inputs.checks import MAX_SCORES, Capacity, check_vocabulary, fit_max_tokens
 from loraplex.inputs.framing import count_virtual, framed
 from loraplex.inputs.pictures import Pictures
 from loraplex.inputs.prepared import PreparedRequest
 from loraplex.inputs.prompts import Prompt, read_prompt
-from loraplex.inputs.request import Request, is_long
+from loraplex.inputs.request import Request, is_long, share_of
 from loraplex.inputs.stages import called_back, run_stages
 from loraplex.inputs.tasks import readout_for
 from loraplex.inputs.whole_prompts import read_whole_prompt
@@ -73,7 +72,7 @@ class Intake:
         self, request: Request, sampling: Mapping[str, Any], name: str, lease: Lease
     ) -> PreparedRequest:
         """Every stage, in order. Each `await` moves the request to another thread."""
-        tenant, limit = first_name(name), self.capacity.context_length
+        tenant, limit = share_of(request, name), self.capacity.context_length
         text_workers = self._long_workers if is_long(request) else self._short_workers
 
         # 1. Bring the adapter into the host cache. It may have its own tokenizer.
@@ -145,10 +144,12 @@ class Intake:
         self._picture_workers.close()
         self._grammar_workers.close()
 
-    async def _load_adapter(self, request: Request, name: str, lease: Lease) -> Selection:
+    async def _load_adapter(self, request: Request, name: str, lease: Lease) -> Selection | None:
         """It may return under the host cache's lock, so move to a worker straight afterwards."""
-        fetch = partial(self.adapters.fetch, name, lease, patterns=request.adapter_patterns)
-        outcome: Selection | Exception = await called_back(fetch)
+        fetch = partial(
+            self.adapters.fetch, name, lease, patterns=request.adapter_patterns, user=request.user
+        )
+        outcome: Outcome = await called_back(fetch)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -157,9 +158,9 @@ class Intake:
         patterns = request.adapter_patterns
         if not (name := self.adapters.canonical(request.adapter, patterns)):
             return None
-        lease, outcome = Lease(), Future[Selection | Exception]()
+        lease, outcome = Lease(), Future[Outcome]()
         try:
-            self.adapters.fetch(name, lease, outcome.set_result, patterns)
+            self.adapters.fetch(name, lease, outcome.set_result, patterns, request.user)
             if isinstance(selection := outcome.result(self.settings.timeout), Exception):
                 raise selection
             return selection

@@ -39,6 +39,7 @@ class Prompt:
 def read_prompt(rules: TextRules, request: Request, settings: Settings, limit: int) -> Prompt:
     """Decodes no picture. Text of far more than `limit` tokens is refused before most is read."""
     chunks, special = to_chunks(rules, request)
+    special = special if request.add_special_tokens is None else request.add_special_tokens
     tokenizer, processor = rules.tokenizer, rules.tokenizer.processor
     images = [item for item in chunks if not item[0].is_text and item[0].media_type != TOKENS]
     if len(images) > settings.max_images:
@@ -89,6 +90,8 @@ def to_chunks(rules: TextRules, request: Request) -> tuple[list[Labelled], bool]
     for name in ("tools", "chat_template_kwargs"):
         if getattr(request, name) is not None:
             raise InvalidArgumentError(f"{name} go into the chat template, so they need messages")
+    if request.continue_final_message or request.add_generation_prompt is False:
+        raise InvalidArgumentError("continue_final_message and add_generation_prompt need messages")
     if request.input_ids is not None:
         return [(Chunk(request.input_ids, TOKENS), "the prompt")], False
     if request.text is not None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loraplex.inputs.chunks import Chunk
+from loraplex.registry.names import first_name
 
 # A prompt with more characters or ids takes some milliseconds to read.
 _LONG_PROMPT = 16_384
@@ -27,6 +28,17 @@ class Request:
     adapter_patterns: Sequence[str] | None = None  # to this request, other names do not exist
     task: str = "generate"  # or "classify", or "embed"
     text_pair: str | None = None  # a second text to classify, as a document is for a query
+    user: str | None = None  # keeps one person on one side of an alias's split
+    tenant: str | None = None  # all its requests get one share, whatever their adapters
+    tenant_weight: float = 1.0
+    add_special_tokens: bool | None = None  # by default, to a text and not to a chat
+    add_generation_prompt: bool | None = None  # by default, unless a message is continued
+    continue_final_message: bool = False
+
+
+def share_of(request: Request, adapter_id: str) -> str:
+    """Whose share the request counts for. No adapter's name starts with a slash."""
+    return f"/{request.tenant}" if request.tenant else first_name(adapter_id)
 
 
 def is_long(request: Request) -> bool:

@@ -34,7 +34,11 @@ _REMEDY = "or serve a template that does with --chat-template"
 
 def render_whole(tokenizer: Tokenizer, chat: Chat, request: Request) -> str:
     tools, variables = request.tools, request.chat_template_kwargs
-    render = partial(tokenizer.render, opens_answer=request.task == "generate")
+    continues, opens = request.continue_final_message, request.add_generation_prompt
+    if continues and opens:
+        raise InvalidArgumentError("continue_final_message needs add_generation_prompt to be false")
+    opens = request.task == "generate" and not continues if opens is None else opens
+    render = partial(tokenizer.render, opens_answer=opens, continues=continues)
     text = render(chat, tools, variables)
 
     def attempt(chat: Chat, tools: Any) -> str | None:

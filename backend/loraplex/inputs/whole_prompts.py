@@ -28,7 +28,14 @@ def read_whole_prompt(
     tokenizer, cuts = rules.tokenizer, sampling.get("truncate", False)
     if embedder:
         limit = int(min(limit, embedder.max_tokens or tokenizer.max_tokens))
-    if not isinstance(request.text, str) or (request.text_pair is None and not request.text):
+    is_bare = request.add_special_tokens is False
+    if is_bare and (embedder or request.text_pair is not None):
+        raise InvalidArgumentError("add_special_tokens must be true for an embedding or a pair")
+    if (
+        is_bare
+        or not isinstance(request.text, str)
+        or (request.text_pair is None and not request.text)
+    ):
         if "prompt_name" in sampling:
             raise InvalidArgumentError("prompt_name goes with a text")
         prompt = read_prompt(rules, request, settings, max(limit, _MOST_TO_CUT) if cuts else limit)

@@ -2,10 +2,8 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import loraplex_client
@@ -14,11 +12,6 @@ from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.runtime.parsing import parse_object
 from loraplex.runtime.values import format_size
 from loraplex_client import Client
-from loraplex_client.gateway.options import KEY_VARIABLES
-from loraplex_client.inputs import DEFAULT_MODEL, DEFAULT_URL
-from loraplex_client.uploads import push_adapter, remove_adapter
-
-_GATEWAY = "http://127.0.0.1:9000"
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -78,68 +71,13 @@ def list_adapters(args: argparse.Namespace) -> None:
     rows = [("NAME", "RANK", "SIZE", "TIER", "DIGEST", "")]
     for adapter in adapters:
         notes = [f"refused: {adapter['error']}"] if "error" in adapter else []
-        notes += [f"task: {adapter['task']}"] if "task" in adapter else []
+        notes += [f"{key}: {adapter[key]}" for key in ("version", "task") if key in adapter]
+        notes += [f"{name or '(base)'}={x:g}" for name, x in adapter.get("targets", {}).items()]
         notes += ["pinned"] * adapter.get("pinned", False) + adapter.get("warnings", [])
         size = format_size(adapter["size"]) if "size" in adapter else "-"
         rank, tier, digest = (str(adapter.get(key, "-")) for key in ("rank", "tier", "digest"))
         rows.append((adapter["name"], rank, size, tier, digest[:12], "; ".join(notes)))
     print_table(rows)
-
-
-def add_upload_commands(parser: argparse.ArgumentParser) -> None:
-    commands = parser.add_subparsers(metavar="push|remove")
-    push = commands.add_parser("push", help="add or replace an adapter")
-    push.add_argument("folder", type=Path, metavar="FOLDER")
-    push.add_argument("adapter", nargs="?", metavar="NAME", help="default: the folder's name")
-    remove = commands.add_parser("remove", help="delete an adapter from the server's folder")
-    remove.add_argument("adapter", metavar="NAME")
-    for sub, run in ((push, _push), (remove, _remove)):
-        sub.set_defaults(run=run)
-        # Under the same dest, this default would overwrite a --url before the subcommand.
-        sub.add_argument(
-            "--url",
-            dest="gateway",
-            default=_GATEWAY,
-            metavar="URL",
-            help="the gateway (%(default)s)",
-        )
-        sub.add_argument("--admin-key", metavar="KEY", help="default: $LORAPLEX_ADMIN_KEY")
-
-
-def _push(args: argparse.Namespace) -> None:
-    name = args.adapter or args.folder.resolve().name
-    verdict = push_adapter(_gateway(args), _admin_key(args), name, args.folder)
-    if args.json:
-        print(json.dumps(verdict, indent=2))
-        return
-    warnings = [["warning:", warning] for warning in verdict["warnings"]]
-    print_table([["pushed", f"{name} ({verdict['digest'][:12]})"], *warnings])
-
-
-def _remove(args: argparse.Namespace) -> None:
-    remove_adapter(_gateway(args), _admin_key(args), args.adapter)
-    if args.json:
-        print(json.dumps({"name": args.adapter, "deleted": True}, indent=2))
-    else:
-        print_table([["removed", args.adapter]])
-
-
-def _gateway(args: argparse.Namespace) -> str:
-    """Reads the flags of `adapters` that came before the subcommand."""
-    if args.name != DEFAULT_MODEL:
-        warn(f"--name does nothing here. With several models, call the adapter {args.name}/NAME")
-    if args.url == DEFAULT_URL or args.gateway != _GATEWAY:
-        return args.gateway
-    if not args.url.startswith(("http://", "https://")):
-        raise InvalidArgumentError(f"uploads go to the gateway, so --url is such as {_GATEWAY}")
-    return args.url
-
-
-def _admin_key(args: argparse.Namespace) -> str:
-    key = args.admin_key or os.environ.get(KEY_VARIABLES["admin_key"])
-    if not key or not key.isascii():
-        raise InvalidArgumentError("give the server's --admin-key, or set LORAPLEX_ADMIN_KEY")
-    return key
 
 
 def list_models(args: argparse.Namespace) -> None:

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from loraplex.adapters.cache.hub import download_adapter
 from loraplex.adapters.cache.resolver import AdapterResolver
-from loraplex.adapters.peft.files import CONFIG_FILE
 from loraplex.adapters.peft.reader import check_size
+from loraplex.registry.files import CONFIG_FILE
+from loraplex.registry.opening import open_registry
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, NotFoundError, shown
 from loraplex.runtime.parsing import read_object
-from loraplex.runtime.paths import to_path, to_text
+from loraplex.runtime.paths import is_url, to_path, to_text
 from loraplex.runtime.settings import Settings
 
 # Older models, such as gpt2, have no organisation.
@@ -30,13 +31,18 @@ class SeveralBasesError(InvalidArgumentError):
 
 def find_base(settings: Settings) -> str:
     """The model that the adapters of `settings` name. Its own `model` is not looked at."""
-    resolver = AdapterResolver(settings.adapters, settings.adapter, ())
+    if is_url(settings.adapters or ""):
+        raise InvalidArgumentError(
+            "give MODEL, since a bucket's adapters are not read at the start"
+        )
+    resolver = AdapterResolver(open_registry(settings), settings.adapter, ())
     by_base: dict[str, dict[str, Path | str]] = {}
     spellings: dict[str, str] = {}
     for name in resolver.names():
         # One that cannot be read is refused later, with the reason, like any other.
         with contextlib.suppress(LoraplexError, OSError):
             source = resolver.source(name)
+            assert isinstance(source, Path | str)
             limit = partial(check_size, settings.max_adapter_bytes)
             folder = source if isinstance(source, Path) else download_adapter(source, limit)
             if base := named_base(folder):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from loraplex.adapters.cache.hub import download_adapter
 from loraplex.adapters.cache.resolver import is_hub_id
-from loraplex.adapters.peft.files import CONFIG_FILE, Stamp
+from loraplex.adapters.peft.files import Stamp
 from loraplex.adapters.peft.reader import AdapterReader, check_size, refusal
 from loraplex.adapters.peft.readouts import ReadoutReader
 from loraplex.adapters.peft.text import TextReader
@@ -20,6 +20,7 @@ from loraplex.loading.weights import CheckpointLoader
 from loraplex.models.choice import read_spec
 from loraplex.models.hosted.builder import HostedBuilder
 from loraplex.models.protocol import BaseWeights
+from loraplex.registry.files import CONFIG_FILE
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, NotFoundError
 from loraplex.runtime.settings import Settings
 from loraplex.runtime.values import format_size

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import loraplex_client
-from loraplex.launch import ask, bench, ignored, top
+from loraplex.launch import ask, bench, ignored, manage, top, usage
 from loraplex.launch.config_file import read_config_file
 from loraplex.launch.exposure import old_triton_warning
 from loraplex.launch.from_vllm import read_vllm_model
@@ -76,6 +76,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--max-upload", metavar="SIZE", help=f"(default: {ServerOptions.max_upload})")
     sub.add_argument(
+        "--keep-versions",
+        type=int,
+        metavar="N",
+        help=f"of each pushed adapter (default: {ServerOptions.keep_versions})",
+    )
+    sub.add_argument("--load-from", metavar="ROOT", help="let trainers load adapters from under it")
+    gateway.add_record_flags(sub)
+    sub.add_argument(
         "--drain-seconds",
         type=int,
         metavar="N",
@@ -126,10 +134,12 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--sampling", default="{}", metavar="JSON", help="any other sampling keys")
     _add_server_flags(sub)
 
-    sub = command("adapters", ask.list_adapters, "list, push or remove a server's adapters")
+    sub = command("adapters", ask.list_adapters, "list a server's adapters, or change them")
     sub.add_argument("--json", action="store_true", help="print the server's whole answer")
     _add_server_flags(sub)
-    ask.add_upload_commands(sub)
+    manage.add_commands(sub)
+
+    usage.add_flags(command("usage", usage.usage, "count requests and tokens, for billing"))
 
     sub = command("models", ask.list_models, "list a running server's base models")
     sub.add_argument("--load", metavar="NAME", help="first load this one (needs --model-control)")
@@ -203,6 +213,9 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", default=DEFAULT_URL, help="grpc:// or http:// (%(default)s)")
     parser.add_argument("--name", default=DEFAULT_MODEL, help="the model's name in Triton")
+    parser.add_argument(
+        "--api-key", metavar="KEY", help="for a gateway (default: $LORAPLEX_API_KEY)"
+    )
 
 
 def _given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from loraplex.launch.repository import OPTIONS, TritonModel
-from loraplex.launch.server_options import ServerOptions
+from loraplex.launch.server_options import PATHS, ServerOptions
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.settings import Settings
 
@@ -45,8 +45,9 @@ def read_config_file(
         server = _options(server)
         if misplaced := server.keys() & _MODEL_KEYS:
             raise InvalidArgumentError(f"[server]: {_stray(min(misplaced), None)}")
-        if isinstance(keys := server.get("keys"), str):
-            server["keys"] = str(path.absolute().parent / os.path.expanduser(keys))  # noqa: PTH111
+        for key in PATHS:
+            if isinstance(own := server.get(key), str):
+                server[key] = str(path.absolute().parent / os.path.expanduser(own))  # noqa: PTH111
         return shared, server
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None

@@ -4,7 +4,8 @@ import contextlib
 import json
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from loraplex.launch.children import dying_with_parent
 from loraplex.launch.probe import Probe
@@ -15,8 +16,14 @@ from loraplex_client.gateway.options import GatewayOptions
 _START_SECONDS = 60
 
 
+@dataclass(frozen=True)
+class GatewayPlan:
+    options: GatewayOptions
+    administration: dict[str, Any]  # the fields of `Administration`, which would bring FastAPI
+
+
 class GatewayProcess:
-    def __init__(self, options: GatewayOptions, url: str) -> None:
+    def __init__(self, plan: GatewayPlan, url: str) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,  # the keys must not show among its arguments
@@ -25,8 +32,9 @@ class GatewayProcess:
         )
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(json.dumps(asdict(options)).encode())
-        self._probe = Probe(self._process, url, _START_SECONDS)  # a route that needs no Triton
+            pipe.write(json.dumps(asdict(plan)).encode())
+        # With this method the route needs no Triton, and stays out of the request log.
+        self._probe = Probe(self._process, f"{url}/health", _START_SECONDS, "OPTIONS")
 
     @property
     def has_started(self) -> bool:
@@ -51,7 +59,14 @@ class GatewayProcess:
 
 
 if __name__ == "__main__":
+    from loraplex.admin.extension import Administration
+
+    given = json.load(sys.stdin)
     try:
-        run(GatewayOptions(**json.load(sys.stdin)), quiet=True)
+        run(
+            GatewayOptions(**given["options"]),
+            Administration(**given["administration"]),
+            quiet=True,
+        )
     except LoraplexError as error:
         sys.exit(f"gateway: {error}")

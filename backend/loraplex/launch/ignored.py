@@ -15,11 +15,17 @@ def warn(text: str) -> None:
 
 def by_serve(models: Sequence[TritonModel], server: ServerOptions) -> Iterator[str]:
     yield from _by_engines(models)
-    if server.allowed_origins and not server.openai_port:
-        yield "--allowed-origins does nothing, since --openai-port is 0 and there is no gateway"
-    if server.max_upload != ServerOptions.max_upload and server.admin_key is None:
-        yield "--max-upload does nothing, since there are no uploads without --admin-key"
-    if server.admin_key is not None and not any(model.settings.adapters for model in models):
+    for name in ("allowed_origins", "state", "request_log", "load_from"):
+        if getattr(server, name) and not server.openai_port:
+            flag = name.replace("_", "-")
+            yield f"--{flag} does nothing, since --openai-port is 0 and there is no gateway"
+    takes_uploads = server.admin_key is not None or server.keys or server.load_from
+    for name in ("max_upload", "keep_versions"):
+        if getattr(server, name) != getattr(ServerOptions, name) and not takes_uploads:
+            flag = name.replace("_", "-")
+            yield f"--{flag} does nothing, since there are no uploads without --admin-key"
+    has_folder = server.load_from or any(model.settings.adapters for model in models)
+    if server.admin_key is not None and not has_folder:
         yield "--admin-key allows uploads, but they will fail with no --adapters folder"
 
 

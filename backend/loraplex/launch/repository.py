@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from loraplex.runtime.errors import InvalidArgumentError, shortage_remedy, shown
+from loraplex.runtime.paths import is_url
 from loraplex.runtime.settings import Settings
 from loraplex.serving.contract import INPUTS, OUTPUTS, VLLM_INPUTS, VLLM_OUTPUTS, Tensor
 
@@ -65,7 +66,9 @@ class TritonModel:
         own = {key: value for key, value in options.items() if key in OPTIONS}
         rest = {key: value for key, value in options.items() if key not in OPTIONS}
         settings = Settings.from_parameters(rest, also=OPTIONS).anchored(home)
-        if settings.adapters and not Path(settings.adapters).is_dir():
+        if settings.adapters and not (
+            is_url(settings.adapters) or Path(settings.adapters).is_dir()
+        ):
             fault = "is a file" if Path(settings.adapters).exists() else "does not exist"
             raise InvalidArgumentError(f"the adapter folder {settings.adapters} {fault}")
         return cls(settings, name, **own)

@@ -40,7 +40,7 @@ def retire_replaced(
 
 def _answering_pid(url: str, model: str) -> int | None:
     with contextlib.suppress(LoraplexError), Client(url, model, _ASK_SECONDS) as client:
-        return client.info()["ranks"][0]["pid"]
+        return client.info()["pid"]
     return None
 
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,30 +14,31 @@ from rich.console import Console
 from rich.markup import escape
 
 from loraplex.launch import ignored, ready
+from loraplex.launch.gateway_process import GatewayPlan
 from loraplex.launch.repository import TritonModel, write_model
 from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.supervisor import Supervisor, catch_signals
 from loraplex.launch.triton_binary import triton_command
 from loraplex.loading.download import locate_model
 from loraplex.models.native import is_native
+from loraplex.registry.opening import open_registry
 from loraplex.runtime.cache_folder import cache_root, start_compiling
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, shortage_remedy
 from loraplex.runtime.parsing import read_object
+from loraplex.runtime.paths import is_url
 from loraplex.runtime.settings import Settings
 from loraplex.runtime.values import SIZE
 from loraplex_client.gateway.access import Keys
 from loraplex_client.gateway.command import listen
+from loraplex_client.gateway.journal import Journal
 from loraplex_client.gateway.options import GatewayOptions
 
 
 def serve(models: Sequence[TritonModel], server: ServerOptions, *, verbose: bool) -> None:
     """Returns when a signal asks it to."""
-    console, gateway = (
-        Console(stderr=True, highlight=False, soft_wrap=True),
-        _gateway(models, server),
-    )
+    console = Console(stderr=True, highlight=False, soft_wrap=True)
     models = [_as_served(model, server) for model in models]
-    Keys(gateway)  # so that a bad one is named before the long wait
+    _check_gateway(server)
     for model in models:
         if not model.load and not server.model_control:
             raise InvalidArgumentError(
@@ -50,6 +51,9 @@ def serve(models: Sequence[TritonModel], server: ServerOptions, *, verbose: bool
     catch_signals()
     try:
         with tempfile.TemporaryDirectory(prefix="loraplex-") as home, _compiling(models):
+            state = Path(server.state or Path(home, "state")).absolute()
+            models = [_with_store(model, server, state) for model in models]
+            gateway = _gateway_plan(models, server, state)
             for model in models:
                 console.print(f"Finding {escape(model.settings.model)}")
                 _fetch(model.settings)
@@ -103,19 +107,43 @@ def _as_served(model: TritonModel, server: ServerOptions) -> TritonModel:
     return model
 
 
-def _gateway(models: Sequence[TritonModel], server: ServerOptions) -> GatewayOptions:
-    return GatewayOptions(
-        url=server.url("grpc"),
-        host=server.host,
-        openai_port=server.openai_port,
-        metrics_url=server.url("metrics"),
-        api_key=server.api_key,
-        keys=server.keys,
-        allowed_origins=server.allowed_origins,
-        admin_key=server.admin_key,
-        adapter_folders={m.name: m.settings.adapters for m in models if m.settings.adapters},
-        max_upload=SIZE("max_upload", server.max_upload),
-    )
+def _with_store(model: TritonModel, server: ServerOptions, state: Path) -> TritonModel:
+    """The gateway and the engines must agree on where adapters are kept."""
+    settings = model.settings
+    if server.load_from and not settings.adapters:
+        (folder := state / "adapters" / model.name).mkdir(parents=True, exist_ok=True)
+        settings = replace(settings, adapters=str(folder))
+    if is_url(settings.adapters or "") and not settings.disk_cache_dir:
+        settings = replace(settings, disk_cache_dir=str(cache_root() / "adapters"))
+    open_registry(settings)  # so that a bad URL is named before the long wait
+    return replace(model, settings=settings)
+
+
+def _gateway_options(server: ServerOptions, state: Path | None) -> GatewayOptions:
+    own = {option.name for option in fields(ServerOptions)}
+    shared = {x.name: getattr(server, x.name) for x in fields(GatewayOptions) if x.name in own}
+    urls = {"url": server.url("grpc"), "metrics_url": server.url("metrics")}
+    return GatewayOptions(**shared | urls | {"state": state and str(state)})
+
+
+def _gateway_plan(models: Sequence[TritonModel], server: ServerOptions, state: Path) -> GatewayPlan:
+    administration = {
+        "settings": {model.name: model.settings.to_parameters() for model in models},
+        "max_upload": SIZE("max_upload", server.max_upload),
+        "keep_versions": server.keep_versions,
+        "load_from": server.load_from,
+    }
+    return GatewayPlan(_gateway_options(server, state), administration)
+
+
+def _check_gateway(server: ServerOptions) -> None:
+    """So that a bad file is named before the long wait."""
+    options = _gateway_options(server, Path(server.state) if server.state else None)
+    if Keys(options).has_tenants and not server.state:
+        ignored.warn("the tenants' usage is lost when the server stops. To keep it, set --state")
+    Journal(options).close()
+    if server.load_from is not None and not Path(server.load_from).is_dir():
+        raise InvalidArgumentError(f"--load-from {server.load_from} is no folder")
 
 
 def _check_ports(server: ServerOptions) -> None:

@@ -18,6 +18,8 @@ _RULES: dict[type, Rule] = {
     int: Rule(StrictInt, "a whole number"),
     bool: Rule(StrictBool, "true or false"),
 }
+# Those that name a file or a folder.
+PATHS = ("keys", "state", "request_log", "load_from")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class ServerOptions:
     max_upload: str = "2GiB"
     drain_seconds: int = 25
     strict: bool = False
+    state: str | None = None
+    request_log: str | None = None
+    keep_versions: int = 10
+    load_from: str | None = None
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "ServerOptions":
@@ -61,6 +67,8 @@ class ServerOptions:
             raise InvalidArgumentError("--http-port and --grpc-port must be from 1 to 65535, not 0")
         if self.drain_seconds < 0:
             raise InvalidArgumentError("drain_seconds must be 0 or more")
+        if not 1 <= self.keep_versions <= 1000:
+            raise InvalidArgumentError("keep_versions must be from 1 to 1000")
         if self.has_key and not self.openai_port:
             raise InvalidArgumentError("keys guard only the gateway, and --openai-port is 0")
 
@@ -98,6 +106,8 @@ class ServerOptions:
         is_guarded = self.api_key is not None or self.keys is not None
         if self.openai_port and not is_guarded and not is_loopback(bracketed(self.host)):
             found.append(f"the gateway on {self.host} has no key. Set --api-key or --keys")
+        if self.load_from and not self.has_key and not is_loopback(bracketed(self.host)):
+            found.append("anyone may load the adapters under --load-from. Set --admin-key")
         return found
 
 

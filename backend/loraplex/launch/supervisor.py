@@ -12,13 +12,13 @@ import httpx
 from rich.console import Console
 from rich.markup import escape
 
-from loraplex.launch.gateway_process import GatewayProcess
+from loraplex.launch.gateway_process import GatewayPlan, GatewayProcess
 from loraplex.launch.repository import TritonModel, write_model
 from loraplex.launch.server_options import ServerOptions
 from loraplex.launch.triton_process import TritonProcess
 from loraplex.runtime.errors import LoraplexError
 from loraplex.runtime.status import Order
-from loraplex_client.gateway.options import GatewayOptions, bracketed
+from loraplex_client.gateway.options import bracketed
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The waits before each restart. Running this long without a failure starts them over.
@@ -62,12 +62,12 @@ class Supervisor:
         home: Path,
         models: Sequence[TritonModel],
         server: ServerOptions,
-        gateway: GatewayOptions,
+        gateway: GatewayPlan,
         console: Console,
         *,
         verbose: bool,
     ) -> None:
-        self._home, self._server, self._gateway_options = home, server, gateway
+        self._home, self._server, self._gateway_plan = home, server, gateway
         self._names = [model.name for model in models if model.load]
         self._models = models
         self._console, self._verbose = console, verbose
@@ -104,14 +104,14 @@ class Supervisor:
 
     def _start_gateway(self) -> None:
         if self._server.openai_port:
-            self._gateway = GatewayProcess(self._gateway_options, self._server.url("openai"))
+            self._gateway = GatewayProcess(self._gateway_plan, self._server.url("openai"))
             self._gateway_back_off.note_start()
 
     def _start_triton(self, quiet_seconds: float = math.inf) -> str | None:
         """Returns once it is ready, or with why it never will be."""
         arguments = _arguments(self._home / "models", self._names, self._server)
-        labelled = len(self._models) > 1
-        self._triton = TritonProcess(arguments, self._home, self._show, labelled=labelled)
+        several = len(self._models) > 1
+        self._triton = TritonProcess(arguments, self._home, self._show, several_models=several)
         self._heard = time.monotonic()
         with httpx.Client(trust_env=False, timeout=2) as http:
             for route in ("health", *(f"models/{name}" for name in self._names)):

@@ -22,7 +22,14 @@ from loraplex.launch.probe import HANG_SECONDS, Probe
 from loraplex.launch.retirement import retire_unused
 from loraplex.launch.triton_binary import triton_command
 from loraplex.runtime.gpus import present_gpu
-from loraplex.runtime.status import SUPERVISED, InstanceStatus, Order, State, StatusDirectory
+from loraplex.runtime.status import (
+    ENGINES_APART,
+    SUPERVISED,
+    InstanceStatus,
+    Order,
+    State,
+    StatusDirectory,
+)
 from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
 
 _SHM = Path("/dev/shm")
@@ -44,8 +51,9 @@ _NO_GPU = re.compile(
 class TritonProcess:
     """`on_log(level, text)` gets the engines' lines and Triton's complaints, from another thread.
 
-    Everything else, such as Triton's tables, comes at the level DEBUG. If `labelled`, an engine's
-    line starts with its model's name. Temporary files go into `scratch`, since a kill leaves them.
+    Everything else, such as Triton's tables, comes at the level DEBUG. With `several_models`, an
+    engine's line starts with its model's name, and each model restarts its own engines. Temporary
+    files go into `scratch`, since a kill leaves them.
     """
 
     def __init__(
@@ -54,10 +62,10 @@ class TritonProcess:
         scratch: Path,
         on_log: Callable[[str, str], None],
         *,
-        labelled: bool,
+        several_models: bool,
     ) -> None:
         self.has_started = False  # from then on, a model that cannot load is its caller's affair
-        self._on_log, self._labelled = on_log, labelled
+        self._on_log, self._labelled = on_log, several_models
         self._shm_prefix = f"loraplex_{uuid.uuid4().hex}_"
         self._stubs: dict[Path, psutil.Process] = {}  # by the path of the instance's status
         self._tail: deque[str] = deque(maxlen=20)
@@ -71,10 +79,11 @@ class TritonProcess:
         self._scratch = Path(tempfile.mkdtemp(dir=scratch))
         self._directory = StatusDirectory(self._scratch)
         self._probe: Probe | None = None
+        apart = {ENGINES_APART: "1"} if several_models else {}
         # In its own session, a terminal's Ctrl-C reaches only us, and one signal ends all of it.
         self._process = subprocess.Popen(
             command.argv,
-            env=command.env | {"TMPDIR": str(self._scratch), SUPERVISED: "1"},
+            env=command.env | {"TMPDIR": str(self._scratch), SUPERVISED: "1"} | apart,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

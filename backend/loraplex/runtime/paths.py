@@ -4,6 +4,7 @@ Triton's stub starts Python with ASCII as the file system's encoding, whatever t
 """
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,10 @@ def to_path(text: str) -> Path:
         return Path(os.fsdecode(text.encode(errors="surrogateescape")))
     except UnicodeEncodeError:
         raise InvalidArgumentError(f"the name {shown(text)} is not valid UTF-8") from None
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"[a-z0-9]+://", text) is not None
 
 
 def to_text(name: str | Path) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from loraplex.runtime.errors import InvalidArgumentError, shown
-from loraplex.runtime.paths import to_path
+from loraplex.runtime.paths import is_url, to_path
 from loraplex.runtime.validation import Rule
 from loraplex.runtime.values import (
     ALIASES,
@@ -41,7 +41,11 @@ class Settings:
         "the base model: a hub id or a folder (default: the one that the adapters name)",
     )
     adapters: str | None = _setting(
-        None, PATH, "DIR", "serve each adapter under this folder by its relative path"
+        None,
+        PATH,
+        "DIR",
+        "serve each adapter under this folder, or under s3://, gs:// or az://BUCKET/PREFIX, by its "
+        "relative path",
     )
     adapter: tuple[str, ...] = _setting(
         (),
@@ -218,6 +222,12 @@ class Settings:
         "joined-lora|run-ahead",
         "turn off that shortcut on a GPU. For finding faults, and for timing it",
     )
+    disk_cache: int = _setting(
+        20 * 2**30, SIZE, "SIZE", "disk space for the adapters of a bucket (default: 20GiB)"
+    )
+    disk_cache_dir: str | None = _setting(
+        None, PATH, "DIR", "where they are kept (default: ~/.cache/loraplex/adapters)"
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -234,7 +244,8 @@ class Settings:
             path = home / os.path.expanduser(to_path(text))  # noqa: PTH111
             return str(path) if always or path.is_dir() else text
 
-        root = self.adapters and anchor(self.adapters, always=True)
+        is_bucket = is_url(self.adapters or "")
+        root = self.adapters if is_bucket else self.adapters and anchor(self.adapters, always=True)
         pairs = [alias.partition("=")[::2] for alias in self.adapter]
 
         def anchor_target(text: str) -> str:
@@ -251,6 +262,7 @@ class Settings:
             self,
             model=anchor(self.model),
             adapters=root,
+            disk_cache_dir=self.disk_cache_dir and anchor(self.disk_cache_dir, always=True),
             chat_template=self.chat_template and anchor(self.chat_template, always=True),
             adapter=tuple(f"{name}={anchor_target(target)}" for name, target in pairs),
         )

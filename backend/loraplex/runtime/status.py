@@ -14,6 +14,8 @@ from pathlib import Path
 
 # `serve` sets this variable. It reads and removes the status of an instance that fails to load.
 SUPERVISED = "LORAPLEX_SUPERVISED"
+# And this one if it has several models. Each instance then runs, and restarts, an engine process.
+ENGINES_APART = "LORAPLEX_ENGINES_APART"
 
 _PREFIX = "loraplex-status-"
 # The file holds these int64 fields, and then the text of a failure.
@@ -57,6 +59,10 @@ class InstanceStatus:
         folder.mkdir(0o700, exist_ok=True)
         if folder.lstat().st_uid != os.getuid():  # then this instance does without its siblings
             folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        return cls.create_in(folder, model, generation)
+
+    @classmethod
+    def create_in(cls, folder: Path, model: str, generation: str) -> "InstanceStatus":
         path = folder / f"{model}@{generation}@{time.monotonic_ns()}@{os.getpid()}"
         path.write_bytes(bytes(_SIZE))
         return cls(path)

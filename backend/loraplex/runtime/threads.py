@@ -2,10 +2,10 @@
 
 import functools
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import torch
 
 from loraplex.runtime.cgroups import read_cgroup
 from loraplex.runtime.settings import Settings
@@ -24,6 +24,8 @@ def count_cores() -> int:
 
 def use_threads(count: int) -> None:
     """Sets how many threads torch uses for the calling thread's operations."""
+    import torch
+
     # A thread's first call into torch overwrites its count, so make that call now.
     torch.get_num_threads()
     torch.set_num_threads(count)
@@ -34,6 +36,8 @@ def use_threads(count: int) -> None:
 def settle_torch_math() -> None:
     """MKL picks a function's code on its first call. If several threads make that call at once,
     one may get code that is out by 1e-4 (pytorch#188792). One element takes one thread."""
+    import torch
+
     for name in ("cos", "sin", "exp", "log", "tanh", "sqrt", "erf"):
         getattr(torch, name)(torch.ones(1))
 
@@ -44,4 +48,5 @@ def worker_pool(name: str, size: int) -> ThreadPoolExecutor:
     With more OpenMP threads than cores, the engine's threads sleep between kernels, which slows
     every step.
     """
-    return ThreadPoolExecutor(size, f"loraplex-{name}", use_threads, (1,))
+    start = functools.partial(use_threads, 1) if "torch" in sys.modules else None
+    return ThreadPoolExecutor(size, f"loraplex-{name}", start)

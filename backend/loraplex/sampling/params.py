@@ -75,6 +75,7 @@ class SamplingParams(Unimplemented):
     ignore_eos: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    return_prompt_ids: bool = False
     timeout_s: float | None = None
     cache_salt: str = ""
     json_schema: str | None = None
@@ -193,6 +194,7 @@ READERS: dict[str, Reader] = {
     "keep_special_tokens": values.token_texts,
     "logprobs": values.integer(0, 100),
     "prompt_logprobs": values.integer(0, 100),
+    "return_prompt_ids": values.boolean,
     "cache_salt": values.salt,
     "json_schema": values.schema,
     "regex": values.grammar_text,

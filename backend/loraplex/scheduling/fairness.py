@@ -21,6 +21,7 @@ class Tenant(NamedTuple):
 
 class Owned(Protocol):
     tenant: Tenant
+    lane: str
 
 
 S = TypeVar("S", bound=Owned)
@@ -28,7 +29,7 @@ S = TypeVar("S", bound=Owned)
 
 class FairQueue(Generic[S]):
     def __init__(self) -> None:
-        self._queues: dict[Tenant, OrderedDict[S, None]] = {}
+        self._queues: dict[Tenant, OrderedDict[str, OrderedDict[S, None]]] = {}  # by lane
         # Each waiting tenant's count and ticket. Counts only grow, so an entry is brought up to
         # date when it reaches the top. One whose ticket is no longer the tenant's is dropped there.
         self._heap: list[tuple[float, int, Tenant]] = []
@@ -43,7 +44,8 @@ class FairQueue(Generic[S]):
         return self._length
 
     def __iter__(self) -> Iterator[S]:
-        return (sequence for queue in self._queues.values() for sequence in queue)
+        queues = (queue for lanes in self._queues.values() for queue in lanes.values())
+        return (sequence for queue in queues for sequence in queue)
 
     @property
     def num_tenants(self) -> int:
@@ -71,7 +73,10 @@ class FairQueue(Generic[S]):
             self.served[tenant] = max(self.served[tenant], self._clock)
             self._tickets[tenant] = next(self._ticket_numbers)
             heapq.heappush(self._heap, (self.served[tenant], self._tickets[tenant], tenant))
-        queue = self._queues.setdefault(tenant, OrderedDict())
+        lanes = self._queues.setdefault(tenant, OrderedDict())
+        queue = lanes.setdefault(sequence.lane, OrderedDict())
+        if first:
+            lanes.move_to_end(sequence.lane, last=False)
         queue[sequence] = None
         queue.move_to_end(sequence, last=not first)
         self._length += 1
@@ -88,7 +93,7 @@ class FairQueue(Generic[S]):
             elif skip(tenant):
                 skipped.append(heapq.heappop(heap))
             else:
-                head = next(iter(self._queues[tenant]))
+                head = next(iter(next(iter(self._queues[tenant].values()))))
         for entry in skipped:
             heapq.heappush(heap, entry)
         return head
@@ -104,12 +109,16 @@ class FairQueue(Generic[S]):
 
     def admit(self, sequence: S) -> None:
         self._clock = max(self._clock, self.served[sequence.tenant])
+        self._queues[sequence.tenant].move_to_end(sequence.lane)
         self.remove(sequence)
 
     def remove(self, sequence: S) -> None:
-        del self._queues[sequence.tenant][sequence]
+        lanes = self._queues[sequence.tenant]
+        del lanes[sequence.lane][sequence]
         self._length -= 1
-        if not self._queues[sequence.tenant]:
+        if not lanes[sequence.lane]:
+            del lanes[sequence.lane]
+        if not lanes:
             del self._queues[sequence.tenant], self._tickets[sequence.tenant]
 
     def charge(self, sequence: S, tokens: float) -> None:

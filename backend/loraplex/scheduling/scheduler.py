@@ -24,6 +24,7 @@ class Sequence:
     request: Hashable = field(default_factory=object)  # the same for a request's samples
     streamed: bool = False  # then someone sees the gaps between its tokens
     tenant: Tenant = field(default_factory=Tenant)
+    lane: str = field(default="", kw_only=True)  # a tenant's lanes take turns at admission
     keys: PrefixKeys | None = None  # without them it has no part in the prefix cache
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after the next step's
     num_scored: int = 0  # the first tokens, whose logits are wanted too

@@ -42,6 +42,8 @@ OUTPUTS = (
     Tensor("probs", "FP32", -1),
     Tensor("labels", "STRING", -1),
     Tensor("offsets", "INT32", -1),
+    Tensor("adapter_version", "STRING", 1),
+    Tensor("prompt_token_ids", "INT32", -1),
 )
 
 # Those of Triton's vLLM backend, for a model that `init --from-vllm` writes.

@@ -14,6 +14,7 @@ from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.parsing import parse_json, parse_object
 from loraplex.runtime.validation import Rule
 from loraplex.runtime.values import FLAG, format_size
+from loraplex.sampling import values
 
 _PROMPTS = ("text_input", "input_ids", "messages", "chunks")
 _FOR_CONTROL = ("adapter_id", "lora_name", "adapter_patterns", "tools", "chat_template_kwargs")
@@ -23,6 +24,14 @@ _PATTERNS = Rule(
     "a list of up to 1024 strings, each of up to 512 characters",
     shows_value=False,
 )
+OPTIONS: dict[str, values.Reader] = {
+    "user": values.salt,
+    "tenant": values.salt,
+    "tenant_weight": values.real(0.001, 1000),
+    **dict.fromkeys(
+        ("add_special_tokens", "add_generation_prompt", "continue_final_message"), values.boolean
+    ),
+}
 # For the others it is 1 MiB. The largest are those that may hold pictures.
 _MAX_BYTES = {
     **dict.fromkeys(("messages", "chunks", "image", "control"), 128 * 2**20),
@@ -88,6 +97,7 @@ def read_request(tensors: Mapping[str, np.ndarray], parameters: str) -> Request 
     if isinstance(variables, str):
         variables = parse_json(variables, "chat_template_kwargs")
     return Request(
+        **take_options(sampling),
         chat_template_kwargs=variables,
         adapter_patterns=read_patterns(sampling.pop("adapter_patterns", None)),
         text=text("text_input"),
@@ -119,6 +129,12 @@ def _check_size(name: str, size: int) -> None:
         raise InvalidArgumentError(
             f"{name} has {format_size(size)}, and the limit is {format_size(limit)}"
         )
+
+
+def take_options(keys: dict[str, Any]) -> dict[str, Any]:
+    """Removes the keys that are fields of a `Request`, and returns them checked."""
+    given = {name: keys.pop(name, None) for name in OPTIONS}
+    return {name: OPTIONS[name](name, value) for name, value in given.items() if value is not None}
 
 
 def read_patterns(value: Any) -> list[str] | None:

@@ -1,32 +1,30 @@
-"""One model instance: an engine on its own thread, between Triton's requests and the responder."""
+"""One model instance: a running engine, between Triton's requests and the responder."""
 
-import gc
 import json
 import logging
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from loraplex.adapters.cache.resolver import first_name
-from loraplex.engine import Engine, Request
+from loraplex.engine import Request
+from loraplex.inputs.request import share_of
+from loraplex.registry.names import first_name
 from loraplex.runtime.errors import (
     InvalidArgumentError,
     LoraplexError,
-    StoppedError,
     UnavailableError,
     as_loraplex_error,
 )
-from loraplex.runtime.status import InstanceStatus, Order, State
+from loraplex.runtime.status import ENGINES_APART, InstanceStatus, Order, State
 from loraplex.serving.balancer import InstanceBalancer, work_of
 from loraplex.serving.contract import UNLOADING
-from loraplex.serving.control import answer_control
+from loraplex.serving.engine_process import EngineProcess
+from loraplex.serving.engine_thread import EngineThread, RunningEngine
 from loraplex.serving.inputs import Cancel, Control, omits_unchanged, read_request
 from loraplex.serving.lanes import Lanes, is_large
 from loraplex.serving.metrics import Metrics
@@ -38,9 +36,6 @@ from loraplex.serving.vllm_dialect import VllmCall
 log = logging.getLogger(__name__)
 
 _ORDER_SECONDS, _RETIRE_SECONDS = 0.1, 5
-# A step lets go of the GIL dozens of times. Each time, a worker that is busy in Python keeps it for
-# this long, and the default is 5 ms.
-_SWITCH_SECONDS = 0.0002
 _STOPPING = "the server is stopping or restarting. Try again"
 
 
@@ -52,17 +47,16 @@ class Instance:
         self._status = status
         self._balancer = InstanceBalancer(self._status, placement.num_instances)
         self._responder = Responder(self._cancel, self._status)
-        built: Future[Engine] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(placement, built), name="loraplex-engine", daemon=True
+        self._engine: RunningEngine = (
+            EngineProcess(placement, self._responder.post)
+            if ENGINES_APART in os.environ
+            else EngineThread(placement, status, self._responder.post, self._fail)
         )
-        self._thread.start()
-        self._engine = built.result()
-        info = self._engine.info()
+        info = self._engine.control({"op": "info"})
         self._image_placeholder = info["image_placeholder"]
         self._lanes = Lanes(info["threads"], placement.settings.max_queue)
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        self._metrics = Metrics(self._engine.inspector, placement.model)
+        self._metrics = Metrics(self._engine, placement.model)
+        threading.Thread(target=self._follow_orders, name="loraplex-orders", daemon=True).start()
 
     @property
     def is_ready(self) -> bool:
@@ -75,7 +69,7 @@ class Instance:
     def execute(self, triton_requests: list[Any]) -> None:
         for triton_request in triton_requests:
             self._accept(triton_request)
-        self._status.set_full(self._engine.inspector.is_full())
+        self._status.set_full(self._engine.is_full())
         self._balancer.wait()
 
     def _accept(self, triton_request: Any) -> None:
@@ -139,42 +133,17 @@ class Instance:
     def close(self) -> None:
         self._stopping.set()
         self._status.remove()
-        self._thread.join(5)
         self._metrics.close()
+        self._engine.close()
         self._responder.close()
         self._lanes.close()
-
-    def _run(self, placement: Placement, built: Future[Engine]) -> None:
-        # Built on this thread, because the CUDA device and OpenMP's threads belong to a thread.
-        try:
-            engine = Engine(placement.settings, placement.device, placement.sharers)
-        except BaseException as error:
-            built.set_exception(error)
-            return
-        # Otherwise each full collection walks all of torch and transformers, stalling every stream.
-        gc.collect()
-        gc.freeze()
-        step_timeout = engine.inspector.step_timeout()
-        built.set_result(engine)
-        threading.Thread(target=self._follow_orders, name="loraplex-orders", daemon=True).start()
-        try:
-            while not self._stopping.is_set():
-                self._status.heartbeat(step_timeout)
-                if updates := engine.step():
-                    self._responder.post(updates)
-                self._status.set_full(engine.inspector.is_full())
-        except StoppedError as error:
-            self._fail(error)
-        except BaseException as error:
-            log.exception("the engine's loop failed")
-            self._fail(LoraplexError(f"the engine has stopped: {error!r}"))
-        finally:
-            engine.close()
 
     def _follow_orders(self) -> None:
         """Has its own thread, so that open requests can be failed while the engine's hangs."""
         busy = time.monotonic()
         while not self._stopping.wait(_ORDER_SECONDS):
+            if ENGINES_APART in os.environ:  # or the engine's thread does it
+                self._status.set_full(self._engine.is_full())
             if self._status.order == Order.ABORT:
                 self._responder.fail_all(self.failure or UnavailableError(_STOPPING))
             if self._status.order != Order.RETIRE or self._status.num_open:
@@ -193,7 +162,9 @@ class Instance:
         log.critical("%s", failure)
 
     def _answer(self, channel: Channel, control: Control) -> None:
-        answer = answer_control(self._engine.inspector, self._placement.instance, control.fields)
+        answer = self._engine.control(control.fields)
+        if control.fields.get("op") == "info":
+            answer["pid"] = os.getpid()
         self._responder.reply(channel, json.dumps(answer))
 
     def _cancel(self, request: Request) -> None:
@@ -210,7 +181,7 @@ def _guess_tenant(tensors: dict[str, np.ndarray]) -> str:
 
 def _tenant_of(request: Request) -> str:
     names = (request.adapter, *map(request.sampling.get, ("adapter_id", "lora_name")))
-    return first_name(next((name for name in names if name and isinstance(name, str)), ""))
+    return share_of(request, next((name for name in names if name and isinstance(name, str)), ""))
 
 
 def _read_text(read: Callable[[], str], name: str) -> str:

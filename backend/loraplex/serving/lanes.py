@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from loraplex.adapters.cache.resolver import first_name
 from loraplex.inputs.workers import FairWorkers
+from loraplex.registry.names import first_name
 from loraplex.runtime.errors import UnavailableError
 
 # Checking a request of this size takes up to a few milliseconds.
@@ -40,7 +40,8 @@ class Lanes:
         if op == "check":
             self._submit(self._slow, (op,), work)
         elif op in ("tokenize", "detokenize"):
-            self._submit(self._slow if large else self._text, adapter, work)
+            tenant = f"/{control['tenant']}" if control.get("tenant") else adapter
+            self._submit(self._slow if large else self._text, tenant, work)
         else:  # a listing of many folders must not hold up the look-up of one
             question = (op == "info", adapter, str(control.get("adapter_patterns")))
             self._submit(self._quick, question, work)

@@ -13,8 +13,9 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from loraplex.engine.inspector import Inspector
 from loraplex.engine.stats import Ended, Stepped
+from loraplex.runtime.errors import UnavailableError
+from loraplex.serving.engine_thread import RunningEngine
 from loraplex.serving.metric_families import FAMILIES, PREFIX
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _Key = tuple[str, tuple[tuple[str, str], ...]]  # a family, and its own labels
 
 
 class Metrics:
-    def __init__(self, engine: Inspector, model: str) -> None:
+    def __init__(self, engine: RunningEngine, model: str) -> None:
         self._engine = engine
         # Triton crashes if a reloaded model's series have the same labels as the old copy's.
         self._labels = {"model": model, "process": str(os.getpid())}
@@ -62,9 +63,12 @@ class Metrics:
             self._listed = None
 
     def _publish(self) -> None:
-        info, (running, waiting) = self._engine.info(), self._engine.requests()
+        try:
+            info, running, waiting, events, pool_usage = self._engine.report()
+        except UnavailableError:  # it is restarting
+            return
         totals = Counter[_Key]()
-        for event in self._engine.stats.take_events():
+        for event in events:
             if isinstance(event, Stepped):
                 self._observe(step_seconds=event.seconds, step_adapters=event.num_adapters)
             else:
@@ -77,7 +81,7 @@ class Metrics:
         values = {
             _key("requests_running"): len(running),
             _key("requests_waiting"): len(waiting),
-            _key("kv_cache_usage"): self._engine.pool_usage(),
+            _key("kv_cache_usage"): pool_usage,
             _key("adapters_resident"): info["resident_adapters"],
             _key("host_cache_bytes"): info["host_cache_bytes"],
             _key("preemptions_total"): info["preemptions"],
@@ -89,7 +93,8 @@ class Metrics:
         for key, value in values.items():
             series, before = self._get(key), self._sent.get(key, 0)
             if value != before and FAMILIES[key[0]].kind == "COUNTER":
-                series.increment(value - before)
+                # A restarted engine counts from 0.
+                series.increment(value - before if value > before else value)
             elif value != before:
                 series.set(value)
             self._sent[key] = value

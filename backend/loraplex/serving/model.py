@@ -1,15 +1,13 @@
 """The class that Triton's Python backend looks for."""
 
-import contextlib
-import gc
-import locale
 import logging
 import os
 from typing import Any
 
 from loraplex.runtime.errors import LoraplexError, shortage_remedy
 from loraplex.runtime.status import SUPERVISED, InstanceStatus, State
-from loraplex.serving.contract import LOADED, LOG_PREFIX, UNLOADING
+from loraplex.serving import process_setup
+from loraplex.serving.contract import LOADED, UNLOADING
 from loraplex.serving.placement import generation_of, read_placement
 
 log = logging.getLogger("loraplex")
@@ -17,27 +15,14 @@ log = logging.getLogger("loraplex")
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        # The stub leaves the locale at C, under which libraries would read text files as ASCII.
-        with contextlib.suppress(locale.Error):
-            locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
-        handler = logging.StreamHandler()
-        line = f"{LOG_PREFIX}%(levelname)s %(model)s[%(process)d] %(message)s"
-        handler.setFormatter(logging.Formatter(line, defaults={"model": args["model_name"]}))
-        log.handlers, log.propagate = [handler], False
-        log.setLevel(logging.INFO)
+        process_setup.set_up(args["model_name"])
         status = None
         try:
             status = InstanceStatus.create(args["model_name"], generation_of(args))
-            log.info("importing torch")
-            gc.disable()  # it would take a quarter of the imports' time, and find little
             # Not at the top: Triton also imports this file in a process that only reads configs.
-            import torch
-
             from loraplex.serving.instance import Instance
 
-            gc.freeze()
-            gc.enable()
-            self._instance = Instance(read_placement(args, torch.cuda.device_count()), status)
+            self._instance = Instance(read_placement(args, _count_gpus(args)), status)
         except Exception as error:
             _report_failed_load(error, status)
             raise
@@ -54,6 +39,15 @@ class TritonPythonModel:
     def finalize(self) -> None:
         log.info(UNLOADING)
         self._instance.close()
+
+
+def _count_gpus(args: dict[str, str]) -> int:
+    """Only an instance that chooses its own GPUs needs to know."""
+    if args["model_instance_kind"] != "MODEL":
+        return 0
+    with process_setup.importing():
+        import torch
+    return torch.cuda.device_count()
 
 
 def _report_failed_load(error: Exception, status: InstanceStatus | None) -> None:

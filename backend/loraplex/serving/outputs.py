@@ -10,7 +10,14 @@ from loraplex.engine import Output
 from loraplex.serving.contract import OUTPUTS, Tensor
 
 _NUMPY_TYPES = {"STRING": object, "INT32": np.int32, "UINT32": np.uint32, "FP32": np.float32}
-_STEADY = ("index", "adapter_digest", "num_input_tokens", "num_cached_tokens", "num_output_tokens")
+_STEADY: tuple[str, ...] = (
+    "index",
+    "adapter_digest",
+    "num_input_tokens",
+    "num_cached_tokens",
+    "num_output_tokens",
+)
+_STEADY += ("adapter_version",)
 
 
 def output_arrays(outputs: Sequence[Output], requested: Container[str]) -> dict[str, np.ndarray]:
@@ -53,7 +60,10 @@ def _values(outputs: Sequence[Output], requested: Container[str]) -> dict[str, l
         values["logprobs"] = [dump_entries(output.logprobs or ()) for output in outputs]
     if first.prompt_logprobs is not None:
         values["prompt_logprobs"] = [dump_entries(first.prompt_logprobs)]
-    values |= {name: own for name in ("embedding", "labels") if (own := getattr(first, name))}
+    lists = ("embedding", "labels", "prompt_token_ids")
+    values |= {name: own for name in lists if (own := getattr(first, name))}
+    if first.adapter_version:
+        values["adapter_version"] = [first.adapter_version]
     for name in ("logits", "probs", "offsets"):
         if rows := getattr(first, name):
             values[name] = [number for row in rows for number in row]

@@ -196,6 +196,7 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
         *,
         opens_answer: bool = True,
+        continues: bool = False,
     ) -> str:
         if not self.chat_template:
             raise InvalidArgumentError(
@@ -216,6 +217,7 @@ class Tokenizer:
             if name in _RESERVED or name in tokens:
                 raise InvalidArgumentError(f"chat_template_kwargs may not set {shown(name)}")
         given = {**tokens, **(variables or {}), "add_generation_prompt": opens_answer}
+        given |= {"continue_final_message": True} if continues else {}
         return sandbox.render(template, messages, tools or None, given)
 
 

@@ -7,11 +7,14 @@ import socket
 import sys
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loraplex_client.errors import InvalidArgumentError, LoraplexError
 from loraplex_client.gateway.options import KEY_VARIABLES, GatewayOptions, bracketed
 from loraplex_client.inputs import DEFAULT_URL, is_loopback, split_url
+
+if TYPE_CHECKING:
+    from loraplex_client.gateway.app import Extension
 
 
 def add_access_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,15 +30,24 @@ def add_access_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_record_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--state", metavar="DIR", help="keep usage here (default: until it stops)")
+    parser.add_argument("--request-log", metavar="FILE", help="add a JSON line for each request")
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help=f"Triton's gRPC port (default: {DEFAULT_URL})")
     parser.add_argument("--metrics-url", help="Triton's metrics (default: port 8002 of that host)")
     parser.add_argument("--host", help=f"(default: {GatewayOptions.host})")
     add_access_flags(parser)
+    parser.add_argument(
+        "--admin-key", metavar="KEY", help="reads usage (default: $LORAPLEX_ADMIN_KEY)"
+    )
+    add_record_flags(parser)
 
 
 def from_flags(args: argparse.Namespace) -> None:
-    given: dict[str, Any] = {"api_key": os.environ.get(KEY_VARIABLES["api_key"])}
+    given: dict[str, Any] = {name: os.environ.get(x) for name, x in KEY_VARIABLES.items()}
     values = ((option.name, getattr(args, option.name, None)) for option in fields(GatewayOptions))
     options = GatewayOptions(**given | {name: x for name, x in values if x is not None})
     if not (options.api_key or options.keys or is_loopback(bracketed(options.host))):
@@ -45,7 +57,7 @@ def from_flags(args: argparse.Namespace) -> None:
     run(options)
 
 
-def run(options: GatewayOptions, *, quiet: bool = False) -> None:
+def run(options: GatewayOptions, extend: "Extension | None" = None, *, quiet: bool = False) -> None:
     """Returns after SIGINT or SIGTERM, once the open requests have ended."""
     if split_url(options.url)[0]:
         raise InvalidArgumentError(f"--url must be Triton's gRPC port, as in {DEFAULT_URL}")
@@ -57,7 +69,7 @@ def run(options: GatewayOptions, *, quiet: bool = False) -> None:
         from loraplex_client.gateway.app import make_app
     except ImportError as error:
         raise LoraplexError(f"{error}: install loraplex-client[gateway]") from None
-    app = make_app(options)
+    app = make_app(options, extend)
     # Each open stream takes a file descriptor, and the usual soft limit is 1,024.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if most != resource.RLIM_INFINITY:

@@ -11,8 +11,8 @@ from typing import Any
 
 from loraplex_client.errors import UnavailableError
 from loraplex_client.gateway import offload
-from loraplex_client.gateway.access import Caller
 from loraplex_client.gateway.body import FieldError
+from loraplex_client.gateway.calls import Call
 from loraplex_client.gateway.fields import CompletionRequest
 from loraplex_client.gateway.replies import ChatReply, Echo, Reply, TextReply
 from loraplex_client.gateway.upstream import Destination, Upstream
@@ -28,20 +28,22 @@ _TEXT_WEIGHT = 16
 
 
 async def answer(
-    upstream: Upstream, caller: Caller, asked: CompletionRequest, *, chat: bool
+    upstream: Upstream, call: Call, asked: CompletionRequest, *, chat: bool
 ) -> AsyncGenerator[bytes, None]:
     arrival = time.monotonic()
-    target = await upstream.find(asked.model, caller)
+    # All the parts of a request must fall on one side of a split.
+    has_parts = asked.echo or len(asked.prompts) > 1
+    target = await upstream.aim(asked.model, call, asked.user or (call.id if has_parts else None))
     model = asked.model or target.model
     echoes = [
         await _echo(upstream, target, prompt, asked) for prompt in asked.prompts if asked.echo
     ]
     _check_size(asked, echoes)
     writer = _Writer(ChatReply(asked, model) if chat else TextReply(asked, model, echoes), echoes)
-    call = partial(_responses, upstream, target, asked, arrival)
+    ask = partial(responses_to, upstream, call, target, asked, arrival)
     width = max(2, _SAMPLES_IN_FLIGHT // max(1, count_samples(asked.options)))
     count = len(asked.prompts)
-    async with aclosing(call(0) if count == 1 else merged(call, count, width)) as responses:
+    async with aclosing(ask(0) if count == 1 else merged(ask, count, width)) as responses:
         async for prompt, tensors in responses:
             size = writer.weigh(prompt, tensors)
             for chunk in await offload.run(size, writer.add, prompt, tensors, size):
@@ -96,6 +98,15 @@ def _check_size(asked: CompletionRequest, echoes: list[Echo]) -> None:
     count, num_samples = asked.options["logprobs"], count_samples(asked.options)
     if num_samples * sum(len(echo.text) for echo in echoes) > _MAX_ECHO_CHARACTERS:
         raise FieldError("echo", f"would repeat over {_MAX_ECHO_CHARACTERS} characters in all")
+    if asked.shows_prompt_scores and (len(asked.prompts) > 1 or num_samples > 1):
+        # A token has at least one byte, or is one id.
+        sizes = (
+            len(x.encode(errors="replace")) if isinstance(x, str) else len(x) for x in asked.prompts
+        )
+        if num_samples * sum(sizes) * (asked.options["prompt_logprobs"] + 1) > 4 * _MAX_SCORES:
+            raise FieldError(
+                "prompt_logprobs", "asks for too many scores. Send fewer prompts at once"
+            )
     if count is None or not (echoes or len(asked.prompts) > 1):
         return
     tokens = len(asked.prompts) * asked.options["max_tokens"] + sum(e.num_tokens for e in echoes)
@@ -116,21 +127,27 @@ async def _echo(
     if asked.options["logprobs"] is None:
         return Echo(text, "", 0)
     if isinstance(prompt, str):
-        prompt = (await upstream.convert(target, "tokenize", len(text), text=text))["token_ids"]
-    return Echo(text, await decode(prompt[:1]), len(prompt))
+        form = {"text": text, "add_special_tokens": asked.options["add_special_tokens"]}
+        prompt = (await upstream.convert(target, "tokenize", len(text), **form))["token_ids"]
+    return Echo(text, await decode(prompt[:1]), len(prompt), *prompt[:1])
 
 
-async def _responses(
-    upstream: Upstream, target: Destination, asked: CompletionRequest, arrival: float, index: int
+async def responses_to(
+    upstream: Upstream,
+    call: Call,
+    target: Destination,
+    asked: CompletionRequest,
+    arrival: float,
+    index: int,
 ) -> AsyncGenerator[_Response, None]:
     options = with_time_left(asked.options, time.monotonic() - arrival) if index else asked.options
     # Only the first sample brings the prompt's scores, and the others' echoes need them too.
-    stream = asked.stream and options.get("prompt_logprobs") is None
-    call = await offload.run(
+    stream = asked.stream and not (asked.echo and options.get("prompt_logprobs") is not None)
+    responses = await offload.run(
         asked.num_bytes, upstream.generate, target, asked.prompts[index], stream, options
     )
-    async with aclosing(call):
-        async for tensors in call:
+    async with aclosing(call.metered(responses, counts_output=not asked.only_echo)) as metered:
+        async for tensors in metered:
             yield index, tensors
 
 

@@ -75,6 +75,10 @@ class CompletionRequest:
     tool_names: frozenset[str] = frozenset()  # whose calls are looked for in the answer
     strict_names: frozenset[str] = frozenset()  # whose calls the engine holds to their schemas
     max_calls: int | None = None
+    user: str | None = None
+    shows_token_ids: bool = False
+    spells_ids: bool = False  # a scored token is given as token_id:N
+    shows_prompt_scores: bool = False
 
 
 def read_completion(body: Body) -> CompletionRequest:
@@ -89,11 +93,18 @@ def read_completion(body: Body) -> CompletionRequest:
     asked.echo, count = bool(body.take("echo", bool)), body.take("logprobs", int, bool)
     options["logprobs"] = None if count is False else count and int(count)
     if asked.echo:
-        options["prompt_logprobs"] = options["logprobs"]
+        if asked.shows_prompt_scores and options["logprobs"] not in (
+            None,
+            options["prompt_logprobs"],
+        ):
+            raise FieldError("prompt_logprobs", "must equal logprobs, with echo")
+        if not asked.shows_prompt_scores:
+            options["prompt_logprobs"] = options["logprobs"]
         asked.only_echo = options["max_tokens"] == 0
     if asked.only_echo or options["max_tokens"] is None:
         options["max_tokens"] = 1 if asked.only_echo else _COMPLETION_TOKENS
-    finish(body, add_special_tokens=True)
+    options["add_special_tokens"] = body.take("add_special_tokens", bool) and None
+    finish(body)
     return asked
 
 
@@ -107,7 +118,8 @@ def read_chat(body: Body) -> CompletionRequest:
         raise FieldError("top_logprobs", "needs logprobs to be true")
     options["logprobs"] = count or 0 if wanted else None
     _read_tool_use(body, asked)
-    finish(body, add_special_tokens=False)
+    options |= _read_template_flags(body)
+    finish(body)
     return asked
 
 
@@ -116,11 +128,15 @@ def read_tokenize(body: Body) -> tuple[str | None, dict[str, Any]]:
     model, text = body.take("model", str), body.take("prompt", str)
     messages, tools = read_messages(body, required=False), [*read_tools(body).values()]
     variables = body.take("chat_template_kwargs", dict)
-    finish(body, add_special_tokens=messages is None, return_token_strs=False)
+    if messages is None:
+        flags = {"add_special_tokens": body.take("add_special_tokens", bool) and None}
+    else:
+        flags = _read_template_flags(body)
+    finish(body, return_token_strs=False)
     if (text is None) == (messages is None):
         raise FieldError("prompt", "or messages is required, and not both")
     chat = {"messages": messages, "tools": tools or None, "chat_template_kwargs": variables or None}
-    return model, {"text": text, **chat}
+    return model, {"text": text, **chat, **flags}
 
 
 def read_detokenize(body: Body) -> tuple[str | None, dict[str, Any]]:
@@ -138,6 +154,18 @@ def finish(body: Body, **own: Any) -> None:
     `own` gives this route's unimplemented fields, each with its one accepted value.
     """
     body.finish(_IGNORED, _NEUTRAL | {name: (value,) for name, value in own.items()})
+
+
+def _read_template_flags(body: Body) -> dict[str, bool | None]:
+    """Each is None at its default."""
+    continues = body.take("continue_final_message", bool)
+    if (opens := body.take("add_generation_prompt", bool)) and continues:
+        raise FieldError("continue_final_message", "needs add_generation_prompt to be false")
+    return {
+        "continue_final_message": continues or None,
+        "add_generation_prompt": opens and None,
+        "add_special_tokens": body.take("add_special_tokens", bool) or None,
+    }
 
 
 def _read_tool_use(body: Body, asked: CompletionRequest) -> None:
@@ -195,9 +223,16 @@ def _read_shared(body: Body, prompts: list[Any]) -> CompletionRequest:
     at_end, running = (_flag(streaming, x) for x in ("include_usage", "continuous_usage_stats"))
     streaming.finish(neutral={"include_obfuscation": (False,)})
     model, stream = body.take("model", str) or None, bool(body.take("stream", bool))
-    return CompletionRequest(
+    asked = CompletionRequest(
         model, prompts, options, stream, at_end or running, running, body.num_bytes
     )
+    asked.user = body.take("user", str)
+    asked.shows_token_ids = bool(body.take("return_token_ids", bool))
+    asked.spells_ids = bool(body.take("return_tokens_as_token_ids", bool))
+    options["return_prompt_ids"] = asked.shows_token_ids or None
+    options["prompt_logprobs"] = body.take("prompt_logprobs", int)
+    asked.shows_prompt_scores = options["prompt_logprobs"] is not None
+    return asked
 
 
 def _flag(body: Body, name: str) -> bool:

@@ -17,10 +17,9 @@ class GatewayOptions:
     api_key: str | None = field(default=None, repr=False)
     keys: str | None = None
     allowed_origins: str = ""
-    # Only `serve` gives these, since it shares a file system with the engines.
     admin_key: str | None = field(default=None, repr=False)
-    adapter_folders: dict[str, str] = field(default_factory=dict)  # by model
-    max_upload: int = 2**31
+    state: str | None = None
+    request_log: str | None = None
 
 
 def bracketed(host: str) -> str:

@@ -12,8 +12,8 @@ import numpy as np
 
 from loraplex_client.errors import InvalidArgumentError, UnreachableError
 from loraplex_client.gateway import offload
-from loraplex_client.gateway.access import Caller
 from loraplex_client.gateway.body import Body, FieldError
+from loraplex_client.gateway.calls import Call, version_field
 from loraplex_client.gateway.completions import merged, with_time_left
 from loraplex_client.gateway.messages import read_messages
 from loraplex_client.gateway.upstream import Upstream
@@ -24,7 +24,7 @@ _Input = tuple[Any, str | None]  # a prompt, and the second text of a pair
 _MAX_INPUTS, _IN_FLIGHT = 2048, 64
 _MAX_NUMBERS, _MAX_QUERY_CHARACTERS = 16_000_000, 64 * 2**20  # over all of a request's inputs
 _NUMBER_BYTES = 20
-_IGNORED = ("user", "request_id")
+_IGNORED = ("request_id",)
 
 
 @dataclass
@@ -36,6 +36,7 @@ class ReadingRequest:
     num_bytes: int
     entry: Callable[[int, Tensors], Json]  # for one input
     wrap: Callable[[list[Json]], Json] = lambda entries: {"object": "list", "data": entries}
+    user: str | None = None
 
 
 def read_classify(body: Body) -> ReadingRequest:
@@ -92,21 +93,22 @@ def read_rerank(body: Body) -> ReadingRequest:
 
 
 async def answer(
-    upstream: Upstream, caller: Caller, asked: ReadingRequest
+    upstream: Upstream, call: Call, asked: ReadingRequest
 ) -> AsyncGenerator[bytes, None]:
-    arrival, target = time.monotonic(), await upstream.find(asked.model, caller)
+    user = asked.user or (call.id if len(asked.inputs) > 1 else None)
+    arrival, target = time.monotonic(), await upstream.aim(asked.model, call, user)
 
-    async def call(index: int) -> AsyncGenerator[tuple[int, Tensors], None]:
+    async def ask(index: int) -> AsyncGenerator[tuple[int, Tensors], None]:
         prompt, pair = asked.inputs[index]
         options = with_time_left(asked.options, time.monotonic() - arrival) | {"pair": pair}
         size = asked.num_bytes // len(asked.inputs)
         responses = await offload.run(size, upstream.read, target, asked.task, prompt, options)
-        async with aclosing(responses):
-            async for tensors in responses:
+        async with aclosing(call.metered(responses)) as metered:
+            async for tensors in metered:
                 yield index, tensors
 
     entries, tokens, numbers = dict[int, Json](), 0, 0
-    async with aclosing(merged(call, len(asked.inputs), _IN_FLIGHT)) as responses:
+    async with aclosing(merged(ask, len(asked.inputs), _IN_FLIGHT)) as responses:
         async for index, tensors in responses:
             own = sum(len(tensors.get(name, ())) for name in ("embedding", "logits", "probs"))
             if (numbers := numbers + own) > _MAX_NUMBERS:
@@ -119,6 +121,7 @@ async def answer(
         "id": f"{asked.task}-{uuid.uuid4().hex}",
         "created": int(time.time()),
         "model": asked.model or target.model,
+        **version_field(call),
         **asked.wrap([entries[index] for index in sorted(entries)]),
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
@@ -154,6 +157,7 @@ def _finish(
     elif length is not None:
         raise FieldError("truncate_prompt_tokens", "is implemented only as -1")
     asked = ReadingRequest(body.take("model", str), task, inputs, options, body.num_bytes, entry)
+    asked.user = body.take("user", str)
     body.finish(_IGNORED, {"priority": (0,), "add_special_tokens": (True,)})
     return asked
 
@@ -163,7 +167,7 @@ def _classes(index: int, tensors: Tensors) -> Json:
         return {"label": row.label, "probs": row.probs, "logits": row.logits}
 
     found = read_classification(tensors)
-    entry = {"index": index, "num_classes": len(found.labels)}
+    entry = {"index": index, "num_classes": len(found.labels), "labels": found.labels}
     if "offsets" not in tensors:
         return entry | fields(found.rows[0])
     spans = [row.span or (0, 0) for row in found.rows]

@@ -21,12 +21,14 @@ class _Score(NamedTuple):
     token: str
     logprob: float
     data: bytes
+    token_id: int
 
 
 class Echo(NamedTuple):
     text: str
     first_token: str  # which has no score, and so no entry
     num_tokens: int
+    first_id: int = 0
 
 
 class Reply(ABC):
@@ -35,7 +37,7 @@ class Reply(ABC):
 
     def __init__(self, asked: CompletionRequest, model: str) -> None:
         self.asked = asked
-        self._head = {
+        self._head: Json = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
             "object": self.kinds[asked.stream],
             "created": int(time.time()),
@@ -44,6 +46,7 @@ class Reply(ABC):
         self._prompts: dict[int, tuple[int, int]] = {}  # tokens, and those that were cached
         self._num_output = 0
         self._fingerprint: str | None = None
+        self._prompt_fields: dict[int, Json] = defaultdict(dict)  # which the first sample brings
 
     def choices(self, prompt: int, piece: Completion) -> list[Json]:
         """What that piece adds. Unstreamed, it is one whole choice."""
@@ -52,10 +55,31 @@ class Reply(ABC):
         self._num_output += 0 if self.asked.only_echo else len(piece.token_ids)
         self._fingerprint = piece.adapter_digest[:16] or None
         index = prompt * count_samples(self.asked.options) + piece.index
-        return [{"index": index, **choice} for choice in self._lay_out(prompt, index, piece)]
+        if piece.adapter_version:
+            self._head["adapter_version"] = piece.adapter_version
+        choices = self._lay_out(prompt, index, piece)
+        if self.asked.shows_token_ids and choices:
+            choices[-1]["token_ids"] = [] if self.asked.only_echo else piece.token_ids
+        if self.asked.shows_token_ids or self.asked.shows_prompt_scores:
+            self._add_prompt_fields(prompt, piece, choices)
+        return [{"index": index, **choice} for choice in choices]
+
+    def _add_prompt_fields(self, prompt: int, piece: Completion, choices: list[Json]) -> None:
+        """As in vLLM, a completion has them in each choice, and a chat beside its choices."""
+        fields = self._prompt_fields[prompt]
+        if piece.prompt_token_ids:
+            fields["prompt_token_ids"] = piece.prompt_token_ids
+        if piece.prompt_logprobs and self.asked.shows_prompt_scores and not piece.index:
+            fields["prompt_logprobs"] = [x and _bounded(x) for x in piece.prompt_logprobs]
+        if isinstance(self, TextReply):
+            choices[0] |= fields
+            if self.asked.stream:
+                fields.clear()
 
     def body(self, choices: list[Json], *, with_usage: bool) -> Json:
         body = self._head | {"system_fingerprint": self._fingerprint, "choices": choices}
+        if isinstance(self, ChatReply):
+            body |= self._prompt_fields.pop(0, {})
         if not with_usage:
             return body | ({"usage": None} if self.asked.wants_usage else {})
         tokens, cached = map(sum, zip(*self._prompts.values(), strict=True))
@@ -66,6 +90,9 @@ class Reply(ABC):
             "prompt_tokens_details": {"cached_tokens": cached},
         }
         return body | {"usage": usage}
+
+    def _spell(self, score: _Score) -> str:
+        return f"token_id:{score.token_id}" if self.asked.spells_ids else score.token
 
     @abstractmethod
     def _lay_out(self, prompt: int, index: int, piece: Completion) -> list[Json]: ...
@@ -104,13 +131,21 @@ class TextReply(Reply):
             scored = with_bytes(self._prompt_scores.get(prompt, []))
             placed += Offsets[Alternatives | None]().place(echo.text, scored, last=True)
         placed += self._offsets[index].place(text, with_bytes(entries), last=reason is not None)
+        first_token = f"token_id:{echo.first_id}" if self.asked.spells_ids else echo.first_token
         choice["logprobs"] = {
-            "tokens": [_own(x).token if x else echo.first_token for x, _ in placed],
+            "tokens": [self._spell(_own(x)) if x else first_token for x, _ in placed],
             "token_logprobs": [x and _own(x).logprob for x, _ in placed],
-            "top_logprobs": [x and _by_text(x) for x, _ in placed],
+            "top_logprobs": [x and self._by_text(x) for x, _ in placed],
             "text_offset": [offset for _, offset in placed],
         }
         return [choice]
+
+    def _by_text(self, entry: Alternatives) -> dict[str, float]:
+        """Of two tokens with one text, the likelier is kept."""
+        scores: dict[str, float] = {}
+        for score in _ranked(entry):
+            scores.setdefault(self._spell(score), score.logprob)
+        return scores
 
 
 class ChatReply(Reply):
@@ -142,12 +177,16 @@ class ChatReply(Reply):
             "logprobs": None,
             "finish_reason": None,
         }
-        has_news = bool(delta or reason or choice["logprobs"])
+        has_news = bool(delta or reason or choice["logprobs"] or self.asked.shows_token_ids)
         return [opening] * is_first + [choice | {"delta": delta}] * has_news
 
     def _scores(self, piece: Completion) -> Json | None:
         def entry(score: _Score) -> Json:
-            return {"token": score.token, "logprob": score.logprob, "bytes": list(score.data)}
+            return {
+                "token": self._spell(score),
+                "logprob": score.logprob,
+                "bytes": list(score.data),
+            }
 
         if piece.logprobs is None:
             return None
@@ -159,26 +198,23 @@ class ChatReply(Reply):
         return {"content": content, "refusal": None}
 
 
-def _read_score(score: Json) -> _Score:
+def _read_score(token_id: int, score: Json) -> _Score:
     token = score["decoded_token"]
-    return _Score(token, max(score["logprob"], _LEAST), bytes(score.get("bytes") or token.encode()))
+    data = bytes(score.get("bytes") or token.encode())
+    return _Score(token, max(score["logprob"], _LEAST), data, token_id)
 
 
 def _own(entry: Alternatives) -> _Score:
     """The engine lists a token's own score first."""
-    return _read_score(next(iter(entry.values())))
+    return _read_score(*next(iter(entry.items())))
 
 
 def _ranked(entry: Alternatives) -> list[_Score]:
-    return [_read_score(x) for x in sorted(entry.values(), key=lambda score: score["rank"])]
+    return [_read_score(*x) for x in sorted(entry.items(), key=lambda item: item[1]["rank"])]
 
 
-def _by_text(entry: Alternatives) -> dict[str, float]:
-    """Of two tokens with one text, the likelier is kept."""
-    scores: dict[str, float] = {}
-    for score in _ranked(entry):
-        scores.setdefault(score.token, score.logprob)
-    return scores
+def _bounded(entry: Alternatives) -> Json:
+    return {str(token): x | {"logprob": max(x["logprob"], _LEAST)} for token, x in entry.items()}
 
 
 def _merged(deltas: list[Json]) -> list[Json]:

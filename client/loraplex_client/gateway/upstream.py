@@ -6,7 +6,9 @@ import glob
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+from fastapi import HTTPException
 
 from loraplex_client import inputs, repository
 from loraplex_client.errors import (
@@ -16,7 +18,8 @@ from loraplex_client.errors import (
     UnavailableError,
 )
 from loraplex_client.gateway import offload
-from loraplex_client.gateway.access import Caller
+from loraplex_client.gateway.calls import Call
+from loraplex_client.gateway.tenants import Caller, digest
 from loraplex_client.grpc_transport import AsyncGrpcTransport
 from loraplex_client.results import Tensors, only_response
 
@@ -26,12 +29,24 @@ _FRESH_SECONDS, _ASK_SECONDS = 1.0, 5.0
 _FACTS_SECONDS, _GLANCE_SECONDS = 4.0, 0.05
 # Slow controls of one kind that may be in the server at a time. It has few threads for controls.
 _SLOW_CONTROLS, _SHORT_TEXT_BYTES = 2, 16 * 2**10
+_MAX_NAME = 4096
+
+
+class Transport(Protocol):
+    """To Triton, or to engines in this process."""
+
+    def call(self, inputs: inputs.Inputs, model: str) -> AsyncGenerator[Tensors, None]: ...
+
+    async def index(self) -> list[dict[str, Any]]: ...
+
+    async def close(self) -> None: ...
 
 
 class Destination(NamedTuple):
     model: str  # in Triton
     adapter: str | None
     caller: Caller
+    user: str | None = None  # which chooses a side of an alias's split
 
     @property
     def patterns(self) -> list[str] | None:
@@ -39,11 +54,14 @@ class Destination(NamedTuple):
 
 
 def _as(target: Destination, options: dict[str, Any]) -> dict[str, Any]:
-    """With what confines the request to its caller's adapters and cached prefixes."""
+    """With what confines the request to its caller's adapters, cached prefixes and share."""
     own = {
         "cache_salt": target.caller.salt(options.get("cache_salt")),
         "adapter_patterns": target.patterns,
+        "user": target.user,
     }
+    if target.caller.is_tenant:
+        own |= {"tenant": target.caller.name, "tenant_weight": target.caller.weight}
     return {key: value for key, value in (options | own).items() if value is not None}
 
 
@@ -74,8 +92,10 @@ class _Question:
 
 
 class Upstream:
-    def __init__(self, url: str) -> None:
-        self._transport = AsyncGrpcTransport(inputs.split_url(url)[1], "", None)
+    def __init__(self, url: str, transport: Transport | None = None) -> None:
+        self._transport: Transport = transport or AsyncGrpcTransport(
+            inputs.split_url(url)[1], "", None
+        )
         self._facts: dict[str, dict[str, Any]] = {}  # kept, so that a name's meaning stays
         self._ready: set[str] = set()
         self._which_are_ready = _Question(self._read_index)
@@ -102,6 +122,15 @@ class Upstream:
 
     def public_name(self, model: str, adapter: str) -> str:
         return adapter if len(self._facts) == 1 else f"{model}/{adapter}"
+
+    async def aim(self, name: str | None, call: Call, user: str | None = None) -> Destination:
+        """Where a request for an answer goes. That name is the one that the call is billed to."""
+        target = await self.find(name, call.caller)
+        public = self.public_name(target.model, target.adapter) if target.adapter else target.model
+        call.facts["model"] = public[:_MAX_NAME].encode(errors="replace").decode()
+        if not call.caller.may_use_base and not target.adapter:
+            raise HTTPException(403, "this tenant may not use the base model. Name an adapter")
+        return target._replace(user=user and digest(user))
 
     async def find(self, name: str | None, caller: Caller) -> Destination:
         """With several models an adapter is MODEL/NAME, or just NAME if only one model has it."""
@@ -150,7 +179,16 @@ class Upstream:
     ) -> dict[str, Any]:
         """Tokenizes or detokenizes. Long inputs take turns, and short ones go past them."""
         async with self._conversions if num_bytes > _SHORT_TEXT_BYTES else contextlib.nullcontext():
-            return await self.ask(target, op, num_bytes, **arguments)
+            tenant = target.caller.name if target.caller.is_tenant and op == "tokenize" else None
+            return await self.ask(
+                target, op, num_bytes, user=target.user, tenant=tenant, **arguments
+            )
+
+    async def search(self, model: str, caller: Caller, text: str, limit: int | None) -> Any:
+        async with self._listings:
+            return await self.ask(
+                Destination(model, None, caller), "search", text=text, limit=limit
+            )
 
     async def adapters(self, model: str, caller: Caller) -> list[dict[str, Any]]:
         async with self._listings:

@@ -19,7 +19,7 @@ from loraplex_client.errors import (
     UnavailableError,
 )
 from loraplex_client.gateway import offload
-from loraplex_client.gateway.body import Body
+from loraplex_client.gateway.body import Body, FieldError
 
 log = logging.getLogger(__name__)
 
@@ -57,13 +57,26 @@ async def bounded(request: Request, limit: int) -> AsyncIterator[bytes]:
         yield data
 
 
-async def read_body(request: Request, read: Callable[[Body], T]) -> tuple[T, int]:
+async def read_body(
+    request: Request, read: Callable[[Body], T], *, may_be_empty: bool = False
+) -> tuple[T, int]:
     """What `read` makes of the request's JSON, and the size of that JSON."""
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise HTTPException(415, f"send the body uncompressed, not as {encoding[:40]}")
     parts = [part async for part in bounded(request, MAX_BODY_BYTES)]
-    size = sum(map(len, parts))
+    if not (size := sum(map(len, parts))) and may_be_empty:
+        parts = [b"{}"]
     return await offload.run(size, lambda: read(Body(_parse(b"".join(parts)), "", size))), size
+
+
+def read_query(request: Request, *names: str) -> dict[str, str]:
+    """Refuses any other name, since a misspelt filter would look like a larger result."""
+    for name in request.query_params:
+        if name not in names:
+            raise FieldError(
+                name, f"is not a parameter here. The parameters are {', '.join(names)}"
+            )
+    return dict(request.query_params)
 
 
 def _parse(data: bytes) -> dict[str, Any]:
@@ -95,7 +108,7 @@ def error_response(error: Exception) -> Response:
         429: {"retry-after": "1"},
         503: {"retry-after": "1"},
     }
-    return json_response(body, status, headers.get(status) or getattr(error, "headers", None))
+    return json_response(body, status, getattr(error, "headers", None) or headers.get(status))
 
 
 class Answer(Response):
@@ -161,6 +174,8 @@ def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = error.status_code, error.detail
         kind = "invalid_request_error" if status < 500 else "server_error"
         code = "invalid_api_key" if status == 401 else None
+        if status == 429:
+            kind, code = "rate_limit_error", "rate_limit_exceeded"
     elif not isinstance(error, LoraplexError):
         log.error("a request failed", exc_info=error)
         message = f"the gateway failed with {type(error).__name__}. Its log has the details"

@@ -13,8 +13,9 @@ import numpy as np
 
 from loraplex.adapters.cache.entries import CacheEntry
 from loraplex.adapters.cache.leases import Lease, LeaseQueue
-from loraplex.adapters.peft.files import CONFIG_FILE, Stamp
+from loraplex.adapters.peft.files import Stamp
 from loraplex.adapters.peft.reader import Adapter, AdapterReader
+from loraplex.registry.files import CONFIG_FILE
 
 _SWEEP_SECONDS, _SWEEP_FOLDERS = 0.5, 256
 # A use counts half as much after this many more leases. Eviction looks at so many idle adapters.
@@ -72,7 +73,7 @@ class HostCache:
     def release(self, lease: Lease) -> None:
         with self._lock:
             entries, lease.entries = lease.entries, {}
-            lease.released, lease.on_ready = True, None
+            lease.released, lease.on_ready, lease.holds = True, None, ()
             reopened = self._dequeue(lease)
             self._queue.holders.pop(lease, None)
             for entry in entries.values():
@@ -83,6 +84,12 @@ class HostCache:
     def pin(self, folders: Collection[Path]) -> None:
         """Keeps those adapters from eviction. Call it while a lease holds them."""
         self.pinned = self.pinned.union(folders)
+
+    def unpin(self, folder: Path) -> None:
+        """Also drops it once it is idle, since its copy in the pool is pinned too."""
+        with self._lock:
+            self.pinned -= {folder}
+            self._forget(folder)
 
     def lend(self, adapter: Adapter, num_bytes: int) -> None:
         """That much of an adapter in use has moved into the pool."""
@@ -287,8 +294,12 @@ class HostCache:
             for folder in folders:
                 if not os.path.exists(f"{folder}/{CONFIG_FILE}"):  # noqa: PTH110
                     with self._lock:
-                        self._settle(self._latest.pop(folder))
-                        self._grant()
+                        self._forget(folder)
+
+    def _forget(self, folder: Path) -> None:
+        if entry := self._latest.pop(folder, None):
+            self._settle(entry)
+            self._grant()
 
 
 def _notify(lease: Lease) -> None:

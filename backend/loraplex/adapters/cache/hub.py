@@ -12,8 +12,8 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from loraplex.adapters.peft.files import CONFIG_FILE, HEAD_FILES, TEXT_FILES, WEIGHTS_FILES
 from loraplex.loading import hub
+from loraplex.registry.files import CONFIG_FILE, HEAD_FILES, TEXT_FILES, WEIGHTS_FILES
 from loraplex.runtime.errors import InvalidArgumentError, NotFoundError, UnavailableError, shown
 
 log = logging.getLogger(__name__)

@@ -19,6 +19,7 @@ class Lease:
     entries: dict[Path, CacheEntry] = field(default_factory=dict)
     released: bool = False
     is_brief: bool = True  # if not, it may not take the last of the room
+    holds: tuple[object, ...] = ()  # on files in the disk cache, until they are read
 
 
 class LeaseQueue:

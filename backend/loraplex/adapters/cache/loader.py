@@ -1,75 +1,100 @@
-"""Adapters by name: from an `adapter_id` to a selection in host memory, and the listing."""
+"""From an `adapter_id` to a selection in host memory."""
 
+import secrets
 import threading
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from loraplex.adapters.cache.host_cache import HostCache, Lease
 from loraplex.adapters.cache.hub import download_adapter
-from loraplex.adapters.cache.resolver import AdapterResolver, Patterns, Term, is_visible
-from loraplex.adapters.peft.files import CONFIG_FILE, Stamp
+from loraplex.adapters.cache.resolver import AdapterResolver, Term
+from loraplex.adapters.peft.files import Stamp
 from loraplex.adapters.peft.reader import Adapter, refusal
-from loraplex.adapters.peft.readouts import TASK_NAMES
 from loraplex.adapters.selection import Selection, select
-from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, NotFoundError, shown
+from loraplex.registry.disk_cache import Download
+from loraplex.registry.names import Patterns, is_visible, split_version
+from loraplex.runtime.errors import InvalidArgumentError, LoraplexError, shown
 from loraplex.runtime.values import format_size
 
-Report = Callable[[Selection | Exception], None]
+Outcome = Selection | Exception | None  # None if an alias leads to the base model
 
 
 class AdapterLoader:
     """Safe to call from any thread."""
 
     def __init__(self, resolver: AdapterResolver, cache: HostCache, downloaders: Executor) -> None:
-        self.cache = cache
-        self._resolver = resolver
+        self.cache, self.resolver = cache, resolver
         self._downloaders = downloaders
-        self._downloads: dict[str, Future[Path]] = {}
+        self._downloads: dict[str, Future[Any]] = {}
+        # By name: the pinned folder, and what keeps it on the disk.
+        self._pins: dict[str, tuple[Path, object]] = {}
         self._lock = threading.Lock()
 
     def canonical(self, adapter_id: str | None, patterns: Patterns = None) -> str:
-        """Empty for the base model, by whatever name."""
+        """Empty for the base model, by any name that the settings give it."""
         name = adapter_id or ""
-        return "" if name in self._resolver.base_names and is_visible(name, patterns) else name
-
-    def require(self, adapter_id: str, patterns: Patterns) -> None:
-        """Raises unless it names adapters. Reads none of them."""
-        self._resolver.resolve(adapter_id, patterns)
+        return "" if name in self.resolver.base_names and is_visible(name, patterns) else name
 
     def fetch(
-        self, adapter_id: str, lease: Lease, report: Report, patterns: Patterns = None
+        self,
+        adapter_id: str,
+        lease: Lease,
+        report: Callable[[Outcome], None],
+        patterns: Patterns = None,
+        user: str | None = None,
+        holds: tuple[object, ...] = (),
     ) -> None:
-        """Calls `report` at most once, perhaps later and under a lock. Release the lease after."""
-        try:
-            terms = self._resolver.resolve(adapter_id, patterns)
-        except Exception as error:
-            report(error)
-            return
-        if absent := next((term for term in terms if isinstance(term.source, str)), None):
+        """Calls `report` at most once, perhaps later and under a lock. Release the lease after.
 
-            def resume(download: Future[Path]) -> None:
+        `holds` keep files in the disk cache until they have been read.
+        """
+        user = user or secrets.token_hex(8)  # so that a download changes no split's side
+        try:
+            terms = self.resolver.resolve(adapter_id, patterns, user)
+            held = {t: t.source.hold() for t in terms if isinstance(t.source, Download)}
+        except Exception as error:
+            return report(error)
+        if not terms:
+            return report(None)
+        holds = (*holds, *held.values())
+        if absent := next(
+            (t for t in terms if isinstance(t.source, str) or not held.get(t, 1)), None
+        ):
+
+            def resume(download: Future[Any]) -> None:
                 error = download.cancelled() or download.exception()
                 if isinstance(error, Exception):
                     report(self._explain(absent.name, error))
                 elif not error:
-                    self.fetch(adapter_id, lease, report, patterns)
+                    kept = (*holds, download.result())
+                    self.fetch(adapter_id, lease, report, patterns, user, kept)
 
-            self._download(str(absent.source)).add_done_callback(resume)
-        else:
-            folders = [Path(term.source) for term in terms]
-            self.cache.acquire(lease, folders, lambda: report(self._select(terms, lease)))
+            return self._download(absent).add_done_callback(resume)
+        for term in terms:
+            self._move_pin(term, held.get(term))
+        lease.holds = holds
+
+        def on_ready() -> None:
+            lease.holds = ()
+            report(self._select(terms, lease, patterns))
+
+        return self.cache.acquire(lease, [*map(_folder, terms)], on_ready)
 
     def pin(self, names: Sequence[str]) -> list[Selection]:
         """Reads those adapters now, and keeps them from eviction. Call it once, at start-up."""
         selections = []
         for name in names:
-            lease, outcome = Lease(), Future[Selection | Exception]()
-            self.fetch(name, lease, outcome.set_result)
-            if isinstance(selection := outcome.result(), Exception):
-                raise InvalidArgumentError(f"cannot pin {shown(name)}: {selection}")
+            lease, outcome = Lease(), Future[Outcome]()
+            self.fetch(name, lease, outcome.set_result, user=name)
+            if not isinstance(selection := outcome.result(), Selection):
+                raise InvalidArgumentError(f"cannot pin {shown(name)}: {selection or 'no adapter'}")
             self.cache.pin(lease.entries)
+            for term in self.resolver.resolve(name, user=name):
+                hold = term.source.hold() if isinstance(term.source, Download) else None
+                self._pins[term.name] = _folder(term), hold
             self.cache.release(lease)
             selections.append(selection)
         if self.cache.num_bytes > self.cache.capacity:
@@ -78,30 +103,9 @@ class AdapterLoader:
             )
         return selections
 
-    def describe(
-        self, in_pool: Container[str], adapter_id: str | None, patterns: Patterns
-    ) -> list[dict[str, Any]]:
-        """Every adapter, or those that an id names. Reads configs only, so digests and faults in
-        the weights are known after a first load."""
-        if adapter_id is None:
-            names = self._resolver.names(patterns)
-        elif self.canonical(adapter_id, patterns):
-            names = [term.name for term in self._resolver.resolve(adapter_id, patterns)]
-        else:
-            names = [adapter_id]  # the base model
-        listing = []
-        for name in names:
-            try:
-                listing.append({"name": name, **self._describe(name, in_pool)})
-            except (NotFoundError, FileNotFoundError):
-                continue  # removed just now
-            except (LoraplexError, OSError) as error:
-                listing.append({"name": name, "error": str(error)})
-        return listing
-
     def check_upload(self, upload: str, name: str) -> Adapter:
         """Reads it as a request would, and keeps nothing."""
-        folder = self._resolver.staged(upload, name)
+        folder = self.resolver.staged(upload, name)
         try:
             return self.cache.reader.read(folder, Stamp.of(folder))
         except (InvalidArgumentError, OSError) as error:
@@ -111,72 +115,68 @@ class AdapterLoader:
         self._downloaders.shutdown(wait=False, cancel_futures=True)
         self.cache.close()
 
-    def _download(self, hub_id: str) -> Future[Path]:
-        def download() -> Path:
+    def _move_pin(self, term: Term, hold: object) -> None:
+        """A pin follows its name to each new version."""
+        if term.name in self._pins and not self.resolver.targets(term.name):
+            with self._lock:
+                old, self._pins[term.name] = self._pins[term.name][0], (_folder(term), hold)
+                if old != _folder(term):
+                    self.cache.pin([_folder(term)])
+                    if all(old != folder for folder, _ in self._pins.values()):
+                        self.cache.unpin(old)
+
+    def _download(self, term: Term) -> Future[Any]:
+        source, check_size = term.source, self.cache.reader.check_size
+        key = source.key if isinstance(source, Download) else str(source)
+
+        def download() -> object:
             try:
-                folder = download_adapter(hub_id, self.cache.reader.check_size)
-                return self._resolver.downloaded.setdefault(hub_id, folder)
+                if isinstance(source, Download):
+                    return source.fetch(check_size)
+                return self.resolver.downloaded.setdefault(key, download_adapter(key, check_size))
             finally:
                 with self._lock:
-                    del self._downloads[hub_id]
+                    del self._downloads[key]
 
         with self._lock:
-            if hub_id not in self._downloads:
-                self._downloads[hub_id] = self._downloaders.submit(download)
-            return self._downloads[hub_id]
+            if key not in self._downloads:
+                self._downloads[key] = self._downloaders.submit(download)
+            return self._downloads[key]
 
     def _explain(self, name: str, error: Exception) -> Exception:
         """Why a download failed, for the name that the request gave."""
         if isinstance(error, InvalidArgumentError):
             return refusal(name, error)
-        if isinstance(error, LoraplexError) and (readings := self._resolver.readings(name)):
+        if isinstance(error, LoraplexError) and (readings := self.resolver.readings(name)):
             return type(error)(f"{readings}. As a hub id: {error}")
         return error
 
-    def _select(self, terms: Sequence[Term], lease: Lease) -> Selection | Exception:
+    def _select(self, terms: Sequence[Term], lease: Lease, patterns: Patterns) -> Outcome:
         named, pinned = [], set()
-        for name, weight, folder in terms:
-            entry = lease.entries[Path(folder)]
+        for term in terms:
+            entry = lease.entries[_folder(term)]
             if entry.adapter is None:
-                return refusal(name, entry.fault)
-            named.append((name, entry.adapter, weight))
-            if folder in self.cache.pinned:
+                return refusal(term.name, entry.fault)
+            named.append((term.name, entry.adapter, term.weight))
+            if entry.folder in self.cache.pinned:
                 pinned.add(entry.adapter.digest)
         try:
-            return select(named, self.cache.reader.text.base, frozenset(pinned))
+            selection = select(named, self.cache.reader.text.base, frozenset(pinned))
         except InvalidArgumentError as error:
             return error
+        return replace(selection, version=_version(terms, patterns))
 
-    def _describe(self, name: str, in_pool: Container[str]) -> dict[str, Any]:
-        if not self.canonical(name):
-            return {"tier": "base"}
-        if isinstance(source := self._resolver.source(name), str):
-            return {"tier": "hub"}
-        stamp, cached = Stamp.of(source), self.cache.latest(source)
-        if cached is None or cached.loading:
-            cached = None
-        adapter = cached and cached.adapter
-        facts: dict[str, Any] = {"size": stamp.weights_bytes, "tier": "disk"}
-        if adapter:
-            facts["tier"] = "pool" if adapter.digest in in_pool else "host"
-        if source in self.cache.pinned:
-            facts["pinned"] = True
-        fault = cached.fault if cached and cached.stamp == stamp else None
-        if cached and cached.digest and cached.stamp == stamp:
-            facts["digest"] = cached.digest
-        if fault and adapter:
-            return facts | {"warnings": [f"an earlier version is served, because {fault}"]}
-        self.cache.reader.check_sizes(stamp)
-        config, warnings = self.cache.reader.check_config((source / CONFIG_FILE).read_bytes())
-        facts["rank"] = config.method.ranks[-1]
-        if task := TASK_NAMES.get(config.task or "", "embed" if "modules.json" in stamp else None):
-            facts["task"] = task
-        try:
-            warnings += self.cache.reader.check_files(source, stamp)
-        except InvalidArgumentError as error:
-            fault = fault or str(error)
-        if fault:
-            facts["error"] = fault
-        elif adapter and "digest" in facts:
-            warnings = adapter.warnings  # with those that only its weights show
-        return facts | ({"warnings": list(warnings)} if warnings else {})
+
+def _folder(term: Term) -> Path:
+    return term.source.folder if isinstance(term.source, Download) else Path(term.source)
+
+
+def _version(terms: Sequence[Term], patterns: Patterns) -> str:
+    """The id that asks for exactly these. Empty if it adds nothing, or names a hidden adapter."""
+    is_new = any(t.exact != t.name or split_version(t.exact)[1] for t in terms)
+    spellings = ((t.exact, split_version(t.exact)[0]) for t in terms)
+    if not is_new or not all(any(is_visible(x, patterns) for x in own) for own in spellings):
+        return ""
+    if len(terms) == 1 and terms[0].weight == 1:
+        return terms[0].exact
+    return "+".join(f"{term.exact}:{term.weight!r}" for term in terms)

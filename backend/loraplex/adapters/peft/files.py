@@ -14,6 +14,7 @@ import torch
 
 from loraplex.kernels.memory import reserve
 from loraplex.loading.weight_files import UNGATHERED, require_flat, unpickling_fault
+from loraplex.registry.files import ADAPTER_FILES, SEALED, WEIGHTS_FILES
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.runtime.parsing import PLACEHOLDER_BYTES, parse_object, refuse_placeholder
 
@@ -23,43 +24,6 @@ try:
 except ImportError:  # `make gpu-check` runs with nothing installed
     from hashlib import sha256 as _new_hash  # type: ignore[assignment]
 
-CONFIG_FILE = "adapter_config.json"
-# In order of preference. The last is mlx-lm's.
-WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
-# The one named template that transformers picks by itself, when a request has tools.
-TOOLS_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-PROCESSOR_FILES = ("chat_template.json", "preprocessor_config.json", "processor_config.json")
-TEXT_FILES = (
-    TOOLS_TEMPLATE,
-    "added_tokens.json",
-    "chat_template.jinja",
-    *PROCESSOR_FILES,
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-)
-# Trained weights that PEFT never reads: LLaVA's, LongLoRA's and vLLM's.
-UNREAD_FILES = (
-    "mm_projector.bin",
-    "new_embeddings.bin",
-    "new_embeddings.safetensors",
-    "non_lora_trainables.bin",
-    "trainable_params.bin",
-)
-# What sentence-transformers saves beside an adapter, and the config with a classifier's labels.
-EMBEDDER_FILE = "config_sentence_transformers.json"
-HEAD_FILES = (
-    *("config.json", EMBEDDER_FILE, "modules.json", "sentence_bert_config.json"),
-    "1_Pooling/config.json",
-    *(f"{n}_Dense/{name}" for n in (2, 3, 4) for name in ("config.json", "model.safetensors")),
-)
-_WATCHED = (CONFIG_FILE, *WEIGHTS_FILES, *TEXT_FILES, *UNREAD_FILES, *HEAD_FILES)
 # Files that changed more lately than this may be part of a copy that is still going on.
 SETTLE_SECONDS = 1.0
 
@@ -90,14 +54,17 @@ class FileStamp(NamedTuple):
 class Stamp(dict[str, FileStamp]):
     """Of the files that matter, by name."""
 
+    is_sealed = False
+
     @classmethod
     def of(cls, folder: Path) -> "Stamp":
         stamp = cls()
+        stamp.is_sealed = folder.parent.name == SEALED
         try:
             names = set(os.listdir(folder))  # noqa: PTH208
         except OSError:
             return stamp
-        for name in (name for name in _WATCHED if name.partition("/")[0] in names):
+        for name in (name for name in ADAPTER_FILES if name.partition("/")[0] in names):
             try:
                 s = (folder / name).stat()
             except OSError:
@@ -122,7 +89,8 @@ class Stamp(dict[str, FileStamp]):
 
     def _fresh(self) -> list[bool]:
         now = time.time()
-        return [abs(now - file.changed / 1e9) < SETTLE_SECONDS for file in self.values()]
+        ages = () if self.is_sealed else (now - file.changed / 1e9 for file in self.values())
+        return [abs(age) < SETTLE_SECONDS for age in ages]
 
 
 @contextmanager

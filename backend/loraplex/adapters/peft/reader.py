@@ -9,17 +9,7 @@ from pathlib import Path
 
 from loraplex.adapters.peft.base_names import base_warning
 from loraplex.adapters.peft.config import AdapterConfig, parse_config
-from loraplex.adapters.peft.files import (
-    CONFIG_FILE,
-    HEAD_FILES,
-    TEXT_FILES,
-    UNREAD_FILES,
-    WEIGHTS_FILES,
-    Stamp,
-    content_digest,
-    file_bytes,
-    parse_tensors,
-)
+from loraplex.adapters.peft.files import Stamp, content_digest, file_bytes, parse_tensors
 from loraplex.adapters.peft.hosted import add_stacked_deltas, read_parameter_edits
 from loraplex.adapters.peft.keys import SavedTensors
 from loraplex.adapters.peft.layers import LayerChanges
@@ -39,6 +29,7 @@ from loraplex.models.protocol import BaseWeights
 from loraplex.models.readouts import Tasks
 from loraplex.models.spec import ModelSpec
 from loraplex.multimodal.tower import TowerEdit
+from loraplex.registry.files import CONFIG_FILE, HEAD_FILES, TEXT_FILES, UNREAD_FILES, WEIGHTS_FILES
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.parsing import PLACEHOLDER_BYTES, parse_object, refuse_placeholder
 from loraplex.runtime.values import format_size

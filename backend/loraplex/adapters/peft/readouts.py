@@ -10,7 +10,6 @@ import torch
 import transformers
 
 from loraplex.adapters.peft.config import AdapterConfig
-from loraplex.adapters.peft.files import EMBEDDER_FILE, HEAD_FILES
 from loraplex.adapters.peft.keys import SavedTensors, finite
 from loraplex.adapters.peft.kinds import READING_TASKS
 from loraplex.adapters.peft.layers import LayerChanges
@@ -28,6 +27,7 @@ from loraplex.models.readouts import Readout, Tasks
 from loraplex.models.readouts.classifier import Classifier, head_network
 from loraplex.models.readouts.embedder import Embedder
 from loraplex.models.spec import ModelSpec
+from loraplex.registry.files import EMBEDDER_FILE, HEAD_FILES
 from loraplex.runtime.errors import InvalidArgumentError
 
 MAX_CLASSES = 100_000

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field, StrictInt, StrictStr
 
-from loraplex.adapters.peft.files import EMBEDDER_FILE, parse_tensors
+from loraplex.adapters.peft.files import parse_tensors
 from loraplex.models.readouts.embedder import POOLINGS, Dense, Embedder
+from loraplex.registry.files import EMBEDDER_FILE
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.runtime.parsing import parse_json, parse_object
 from loraplex.runtime.validation import ListOf, Rule

@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from loraplex.adapters.peft.files import PROCESSOR_FILES, TEXT_FILES, TOOLS_TEMPLATE, content_digest
+from loraplex.adapters.peft.files import content_digest
+from loraplex.registry.files import PROCESSOR_FILES, TEXT_FILES, TOOLS_TEMPLATE
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.runtime.parsing import parse_object
 from loraplex.text.tokenizer import VOCABULARY_FILES, TextRules, Tokenizer

@@ -1,0 +1,1 @@
+"""The gateway's routes that change adapters. Only `serve` has them, as it shares their storage."""

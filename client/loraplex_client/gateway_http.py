@@ -52,7 +52,14 @@ def checked(reply: httpx.Response) -> httpx.Response:
     if reply.is_success:
         return reply
     message = f"{reply.url.host} answered {reply.status_code}, and may be no Loraplex gateway"
+    code = None
     with suppress(ValueError, TypeError, KeyError):
-        message = reply.json()["error"]["message"]
+        message, code = (reply.json()["error"][key] for key in ("message", "code"))
+    if reply.status_code == 401:
+        message = (
+            "the gateway needs a valid key. Give --api-key or --admin-key, or set its variable"
+        )
     usual = InvalidArgumentError if reply.is_client_error else LoraplexError
-    raise _KINDS.get(reply.status_code, usual)(message)
+    error = _KINDS.get(reply.status_code, usual)(message)
+    error.reason = code
+    raise error

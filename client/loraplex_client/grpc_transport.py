@@ -27,14 +27,10 @@ _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
 ]
 # Under omit_unchanged, a response leaves out those of these that are as they were.
-_STEADY: tuple[str, ...] = (
-    "index",
-    "adapter_digest",
-    "num_input_tokens",
-    "num_cached_tokens",
-    "num_output_tokens",
+_STEADY = (
+    *("index", "adapter_digest", "adapter_version", "call_format"),
+    *("num_input_tokens", "num_cached_tokens", "num_output_tokens"),
 )
-_STEADY += ("adapter_version",)
 _INDEX = service_pb2.RepositoryIndexRequest()
 
 

@@ -6,15 +6,15 @@ import random
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, cycle, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from loraplex_client.aio import AsyncClient
 from loraplex_client.errors import InvalidArgumentError, LoraplexError
+from loraplex_client.results import Completion
 
 MIXES = ("base", "identical", "uniform", "zipf", "distinct")
 PERCENTILES = (50, 90, 95, 99, 100)
@@ -81,7 +81,7 @@ class Timing:
 
 
 async def run_load(
-    client: AsyncClient,
+    stream: Callable[..., AsyncIterable[Completion]],
     workload: Workload,
     plan: Sequence[Planned],
     on_done: Callable[[], object] = lambda: None,
@@ -98,7 +98,7 @@ async def run_load(
             sent = planned.arrival if workload.rate else time.perf_counter() - start
             timing = Timing(planned.adapter, sent)
             try:
-                async for piece in client.stream(planned.prompt, planned.adapter, **sampling):
+                async for piece in stream(planned.prompt, planned.adapter, **sampling):
                     timing.tokens += [time.perf_counter() - start] * len(piece.token_ids)
             except LoraplexError as error:
                 timing.error = f"{error.code}: {error}"

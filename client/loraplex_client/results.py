@@ -12,6 +12,8 @@ Tensors = Mapping[str, list[Any]]
 
 # {token id: {"logprob": ..., "rank": ..., "decoded_token": ...}}
 Alternatives = dict[int, dict[str, Any]]
+# Tensors with an element for each sample, which are left out if all are empty.
+_SOMETIMES = ("thinking", "num_thinking_tokens", "stop_string")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Completion:
     num_cached_tokens: int
     adapter_version: str = ""  # such as support@4, if the adapter has versions
     prompt_token_ids: list[int] | None = None  # once, with return_prompt_ids
+    thinking: str = ""  # with separate_thinking
+    num_thinking_tokens: int = 0  # of `token_ids`
+    stop_string: str = ""  # which has ended it
+    call_format: str = ""  # with tools, the one that the chat template uses
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,8 @@ def read_completions(tensors: Tensors) -> list[Completion]:
                 num_cached_tokens=tensors["num_cached_tokens"][0],
                 adapter_version=tensors.get("adapter_version", [""])[0],
                 prompt_token_ids=tensors.get("prompt_token_ids"),
+                call_format=tensors.get("call_format", [""])[0],
+                **{name: tensors[name][i] for name in _SOMETIMES if name in tensors},
             )
         )
     return completions

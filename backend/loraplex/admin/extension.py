@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 
-import loraplex_client
 from loraplex.admin.routes import AdminRoutes
 from loraplex.admin.store import Store
 from loraplex.admin.trainers import TrainerRoutes
@@ -33,7 +32,7 @@ class Administration:
             try:
                 registry = open_registry(Settings.from_parameters(parameters))
             except LoraplexError as error:
-                raise _for_gateway(error) from None
+                raise error_from_message(error.wire_message) from None
             if registry:
                 staging.clean_up(registry.staging)
                 stores[model] = Store(registry, self.keep_versions)
@@ -45,10 +44,6 @@ class Administration:
 
         async def refuse(_: Request, error: Exception) -> Response:
             assert isinstance(error, LoraplexError)
-            return error_response(_for_gateway(error))
+            return error_response(error_from_message(error.wire_message))
 
         app.add_exception_handler(LoraplexError, refuse)
-
-
-def _for_gateway(error: LoraplexError) -> loraplex_client.LoraplexError:
-    return error_from_message(f"{error.code}: {error}")

@@ -35,6 +35,10 @@ class Output:
     offsets: list[tuple[int, int]] | None = None  # each token's characters, if it has a row
     adapter_version: str = ""  # such as support@4, if the adapter has versions
     prompt_token_ids: list[int] | None = None  # once, with return_prompt_ids
+    thinking: str = ""  # with separate_thinking
+    num_thinking_tokens: int = 0  # of `token_ids`
+    stop_string: str = ""  # which has ended it
+    call_format: str = ""  # with tools, the one that the chat template uses
 
     def extend(self, later: "Output") -> None:
         self.text += later.text
@@ -42,7 +46,9 @@ class Output:
         if self.token_logprobs is not None and self.logprobs is not None:
             self.token_logprobs += later.token_logprobs or []
             self.logprobs += later.logprobs or []
-        self.finish_reason = later.finish_reason
+        self.thinking += later.thinking
+        self.num_thinking_tokens += later.num_thinking_tokens
+        self.finish_reason, self.stop_string = later.finish_reason, later.stop_string
 
 
 class Update(NamedTuple):

@@ -20,7 +20,9 @@ from loraplex.sampling.draw import Draw, History
 from loraplex.sampling.penalties import is_banned
 from loraplex.scheduling.fairness import Tenant
 from loraplex.scheduling.scheduler import ScheduledTokens
+from loraplex.text.answer_format import call_format
 from loraplex.text.answer_text import AnswerText
+from loraplex.text.thinking import ThinkingSplitter
 
 
 class Sample(Computation):
@@ -38,17 +40,20 @@ class Sample(Computation):
         self._tokenizer = tokenizer
         self._seed = f"{secrets.randbits(64) if params.seed is None else params.seed}:{index}"
         self._stop_ids = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos and not prepared.guide else prepared.eos_ids
+            () if params.ignore_eos and not params.is_guided else prepared.eos_ids
         )
         self._lengths = Lengths(prepared, self._prompt_length, self._stop_ids)
         self._history = History()
         self._text = AnswerText(tokenizer, params, () if prepared.source_length else self._seen[:])
         self._guide = prepared.guide and prepared.guide.copy()
+        self._splitter = prepared.thinking and ThinkingSplitter(prepared.thinking)
+        self._call_format = call_format(tokenizer.chat_template) if request.tools else ""
         self._drafter = None
         if settings.draft_tokens and not self._guide:
             self._drafter = Drafter(settings.draft_tokens)
         self._output = self._new_output()
         self._texts: list[str] = []  # of that output. Adding to a string would copy it each time
+        self._thoughts: list[str] = []
         if request.echo:
             self._texts.append(request.text or tokenizer.decode(prepared.own_prompt, special=True))
         if params.return_prompt_ids and index == 0:
@@ -164,15 +169,23 @@ class Sample(Computation):
             may_stop=self.num_generated >= params.min_tokens,
             last=self.finished,
         )
+        if self._splitter:
+            was_thinking = self._splitter.state == "thinking"
+            thought, text = self._splitter.add(text, last=self.finished or at_stop_string)
+            self._thoughts.append(thought)
+            is_thought = was_thinking or bool(thought) or self._splitter.state == "thinking"
+            output.num_thinking_tokens += is_thought
         self._texts.append(text)
         if self.finished or at_stop_string:
             self.finished = True
             output.finish_reason = "stop" if is_whole or at_stop_string else "length"
+            output.stop_string = self._text.stop_string
 
     def take_output(self) -> Output:
         output, self._output = self._output, self._new_output()
         output.text, self._texts = "".join(self._texts), []
-        output.num_cached_tokens = self.num_cached
+        output.thinking, self._thoughts = "".join(self._thoughts), []
+        output.num_cached_tokens, output.call_format = self.num_cached, self._call_format
         return output
 
     def _new_output(self) -> Output:

@@ -1,11 +1,13 @@
 """Strict tools: an answer is free until it starts a tool call, whose arguments then fit.
 
 A call starts at `<tool_call>`, or where JSON names a strict tool and goes on to its arguments, as
-Llama 3's bare calls do. Outside a call no mask is computed.
+Llama 3's bare calls do. In a format that names the tool outside JSON, the arguments start after
+that name, and are held to JSON. Outside a call no mask is computed.
 """
 
 import copy
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +16,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from loraplex.inputs.masks import ONE_LINE, allowed_tokens
 from loraplex.runtime.errors import InvalidArgumentError
+from loraplex.text.answer_format import call_format
 from loraplex.text.tokenizer import Tokenizer
 
 # A json_schema with this key has a list of tools there, and holds only for calls of them.
@@ -30,6 +33,24 @@ SPACE: /[ \n]{1,8}/
 KEY: /,[ \n]{0,8}"(arguments|parameters)": ?/
 END: /[ \n]{0,8}\}[ \n;]{0,8}(<\/?)?/
 """
+# By format: what comes before a tool's arguments, without whitespace, and the special tokens in it.
+_BAR, _GAP = "\uff5c", "\u2581"
+_SEP, _BEGIN = f"<{_BAR}tool{_GAP}sep{_BAR}>", f"<{_BAR}tool{_GAP}call{_GAP}begin{_BAR}>"
+_HARMONY = ("<|channel|>", "<|constrain|>", "<|message|>")
+_HEADS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "mistral": (
+        r"\[TOOL_CALLS\]NAME(?:\[CALL_ID\]\w*)?\[ARGS\]",
+        ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    ),
+    "harmony": (
+        r"to=functions\.NAME(?:<\|channel\|>\w+?)?(?:<\|constrain\|>)?(?:json)?<\|message\|>",
+        _HARMONY,
+    ),
+    "deepseek": (f'{_SEP}NAME```json|{_BEGIN}NAME{_SEP}|invokename="NAME">', (_SEP, _BEGIN)),
+    "gemma": (r"<\|tool_call>call:NAME\{", ("<|tool_call>",)),
+    "pythonic": (r"(?:\[|\),)NAME\(", ()),
+}
+_LONGEST_HEAD = 128  # besides the name
 
 
 def read_functions(schema: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -49,8 +70,11 @@ def read_functions(schema: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     )
 
 
-def call_grammar(functions: list[Mapping[str, Any]]) -> str:
-    """Of one call, from its opening brace. Each schema is a document of its own."""
+def call_grammar(functions: list[Mapping[str, Any]], *, is_bare: bool = False) -> str:
+    """Of one call, from its opening brace. Each schema is a document of its own.
+
+    A bare call is a tool's index, a colon and the arguments.
+    """
     calls, rules = [], []
     for index, function in enumerate(functions):
         given = (function.get("parameters") or _NO_ARGUMENTS) if function.get("strict") else {}
@@ -58,7 +82,15 @@ def call_grammar(functions: list[Mapping[str, Any]]) -> str:
         name = json.dumps(_quoted(function["name"]), ensure_ascii=False)
         calls.append(f"{name} KEY arguments_{index}")
         rules.append(f"arguments_{index}: %json {json.dumps(schema)}")
-    return LLMatcher.grammar_from_lark("\n".join([_CALL, f"call: {' | '.join(calls)}", *rules]))
+    start = _CALL
+    if is_bare:
+        start = "start: call\nSPACE: /[ \\n]{1,8}/\nAFTER: /[ \\n)`<\\],]{1,8}/"
+        calls = [f'"{index}:" SPACE? arguments_{index} AFTER?' for index in range(len(functions))]
+    return LLMatcher.grammar_from_lark("\n".join([start, f"call: {' | '.join(calls)}", *rules]))
+
+
+def has_heads(tokenizer: Tokenizer) -> bool:
+    return call_format(tokenizer.chat_template) in _HEADS
 
 
 class CallGuide:
@@ -70,6 +102,7 @@ class CallGuide:
         self,
         functions: list[Mapping[str, Any]],
         start: LLMatcher,
+        bare_start: LLMatcher | None,
         trie: LLTokenizer,
         tokenizer: Tokenizer,
         vocab_size: int,
@@ -86,6 +119,17 @@ class CallGuide:
                 head = f'"name": {name}, "{key}'
                 self._heads[b"".join(head.encode().split())] = "{" + head
         self._endings, self._longest = tuple(self._heads), max(map(len, self._heads))
+        self._bare_start, self._bare_heads = bare_start, dict[re.Pattern[bytes], str]()
+        pattern, markers = _HEADS.get(call_format(tokenizer.chat_template), ("", ()))
+        self._markers = {_OPEN, *(marker.encode() for marker in markers)}
+        for index, function in enumerate(functions if bare_start else ()):
+            if function.get("strict"):
+                name = "".join(function["name"].split())
+                head = f"(?:{pattern.replace('NAME', re.escape(name))})\\Z"
+                self._bare_heads[re.compile(head.encode())] = f"{index}:" + "{" * pattern.endswith(
+                    "{"
+                )
+                self._longest = max(self._longest, _LONGEST_HEAD + len(name.encode()))
         self._tail = b""  # of the answer, with no whitespace
 
     def copy(self) -> "CallGuide":
@@ -101,6 +145,8 @@ class CallGuide:
                 self._tail = (self._tail + bytes([byte]))[-self._longest :]
                 if is_free and self._tail.endswith(self._endings):
                     is_free = not self._begin(data[at + 1 :])
+                elif is_free and self._bare_start and byte in b"]>n{(":  # with which a head ends
+                    is_free = not self._begin_bare(self._bare_start, data[at + 1 :])
         if self._matcher is None or self._matcher.is_accepting():
             self._matcher = self.allowed = None
         else:
@@ -117,13 +163,22 @@ class CallGuide:
         self._matcher = matcher
         return True
 
+    def _begin_bare(self, start: LLMatcher, rest: bytes) -> bool:
+        for pattern, head in self._bare_heads.items():
+            if pattern.search(self._tail):
+                self._matcher = start.deep_copy()
+                text = head + rest.decode(errors="replace")
+                self._matcher.consume_tokens(self._trie.greedy_tokenize(text))
+                return True
+        return False
+
     def _bytes(self, token_id: int) -> bytes:
         """As the reader of calls will see the token: it gets no special token but the markers."""
         if not self._trie.is_special_token(token_id):
             return self._trie.decode_bytes([token_id])
         # llguidance also counts as special some added tokens that the tokenizer does not.
         data = self._tokenizer.spell(token_id).encode()
-        return data if data.strip() == _OPEN or self._tokenizer.decode([token_id]) else b""
+        return data if data.strip() in self._markers or self._tokenizer.decode([token_id]) else b""
 
 
 def _quoted(name: str) -> str:

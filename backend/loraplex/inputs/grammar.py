@@ -110,11 +110,27 @@ class Grammars:
             return _AnswerGuide(label, matcher, vocab_size)
 
         # With the salt, so that no tenant can tell from the time what another has compiled.
-        key = (params.json_schema, params.regex, params.choice, params.cache_salt)
+        key = (
+            params.json_schema,
+            params.regex,
+            params.choice,
+            params.max_values,
+            params.cache_salt,
+        )
         guide = self._caches_of(tokenizer)[1].get((*key, vocab_size, eos_ids), build)
         if functions is None:
             return guide
-        return call_guide.CallGuide(functions, guide.matcher, trie, tokenizer, vocab_size)
+
+        def build_bare() -> LLMatcher:
+            grammar = call_guide.call_grammar(functions, is_bare=True)
+            return LLMatcher(trie, grammar, log_level=0, limits=_LIMITS)
+
+        bare = None
+        if call_guide.has_heads(tokenizer):
+            bare = self._caches_of(tokenizer)[1].get(
+                (*key, vocab_size, eos_ids, "bare"), build_bare
+            )
+        return call_guide.CallGuide(functions, guide.matcher, bare, trie, tokenizer, vocab_size)
 
     def trie(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> LLTokenizer:
         if not eos_ids:
@@ -138,6 +154,10 @@ def _grammar(params: SamplingParams, functions: Any) -> tuple[str, str]:
     """What to call it in an error, and its text."""
     if functions is not None:
         return call_guide.LABEL, call_guide.call_grammar(functions)
+    if params.json_schema is not None and params.max_values > 1:
+        schema = json.dumps({**json.loads(params.json_schema), "x-guidance": ONE_LINE})
+        rules = f'start: value ("\\n" value){{0,{params.max_values - 1}}}\nvalue: %json {schema}'
+        return "json_schema", LLMatcher.grammar_from_lark(rules)
     if params.json_schema is not None:
         grammar = LLMatcher.grammar_from_json_schema(params.json_schema, overrides=ONE_LINE)
         return "json_schema", grammar

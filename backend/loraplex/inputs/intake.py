@@ -17,6 +17,7 @@ from loraplex.inputs.prompts import Prompt, read_prompt
 from loraplex.inputs.request import Request, is_long, share_of
 from loraplex.inputs.stages import called_back, run_stages
 from loraplex.inputs.tasks import readout_for
+from loraplex.inputs.thinking_guide import ThinkingGuide
 from loraplex.inputs.whole_prompts import read_whole_prompt
 from loraplex.inputs.workers import FairWorkers
 from loraplex.kernels.interface import Kernels
@@ -26,6 +27,7 @@ from loraplex.multimodal.encoder import Encoder
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.runtime.settings import Settings
 from loraplex.sampling.params import SamplingParams
+from loraplex.text.thinking import Thinking
 from loraplex.text.tokenizer import TextRules
 
 if TYPE_CHECKING:
@@ -116,7 +118,7 @@ class Intake:
         if prepared.params.is_guided:
             await self._grammar_workers.enter(tenant)
             prepared = self._compile_grammar(prepared)
-        return prepared
+        return self._with_thinking(prepared) if prepared.params.separate_thinking else prepared
 
     def release(self, lease: Lease) -> None:
         """Call it when the request ends. That also stops whatever is still being done for it."""
@@ -258,6 +260,17 @@ class Intake:
                 prepared.params, prepared.tokenizer, vocab_size, prepared.eos_ids
             )
         return replace(prepared, guide=guide)
+
+    def _with_thinking(self, prepared: PreparedRequest) -> PreparedRequest:
+        params, tokenizer, guide = prepared.params, prepared.tokenizer, prepared.guide
+        is_continued = prepared.request.continue_final_message
+        thinking = Thinking.after(prepared.own_prompt, tokenizer, is_continued=is_continued)
+        if guide or params.thinking_budget:
+            vocabulary = (tokenizer, self._vocab_size(prepared.selection), prepared.eos_ids)
+            guide = ThinkingGuide(guide, thinking, params.thinking_budget, *vocabulary)
+        kept = (*params.keep_special_tokens, *thinking.marks.tokens)
+        params = replace(params, keep_special_tokens=kept)
+        return replace(prepared, params=params, thinking=thinking, guide=guide)
 
     @cached_property
     def _grammars(self) -> "Grammars":

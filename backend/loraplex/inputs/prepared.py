@@ -11,6 +11,7 @@ from loraplex.inputs.prompts import Prompt
 from loraplex.inputs.request import Request
 from loraplex.models.readouts import Readout
 from loraplex.sampling.params import SamplingParams
+from loraplex.text.thinking import Thinking
 from loraplex.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class PreparedRequest:
     source_length: int = 0  # for an encoder-decoder, all of `prompt` but the decoder's first token
     readout: Readout | None = None  # unless it generates
     read: Prompt | None = None  # as it was tokenised
+    thinking: Thinking | None = None  # if it is to be told from the answer
 
     @property
     def own_prompt(self) -> list[int]:

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from loraplex.inputs import history
+from loraplex.inputs.history import Chat
 from loraplex.inputs.request import Request
 from loraplex.runtime.errors import InvalidArgumentError, shown
 from loraplex.text import sandbox
 from loraplex.text.tokenizer import Tokenizer
-
-Chat = list[dict[str, Any]]
 
 # Templates show or leave out a message's labels and its earlier reasoning by design.
 _STANDARD_FIELDS = frozenset(
@@ -39,7 +39,16 @@ def render_whole(tokenizer: Tokenizer, chat: Chat, request: Request) -> str:
         raise InvalidArgumentError("continue_final_message needs add_generation_prompt to be false")
     opens = request.task == "generate" and not continues if opens is None else opens
     render = partial(tokenizer.render, opens_answer=opens, continues=continues)
-    text = render(chat, tools, variables)
+    if history.has_thinking(chat) and tokenizer.chat_template:
+        chat = history.with_thinking_as_read(
+            chat, sandbox.words_in(_chosen_template(tokenizer, tools))
+        )
+    try:
+        text = render(chat, tools, variables)
+    except InvalidArgumentError as error:
+        if "can only concatenate str" not in str(error) or not any(map(_calls, chat)):
+            raise
+        text = render(chat := history.with_arguments_as_text(chat), tools, variables)
 
     def attempt(chat: Chat, tools: Any) -> str | None:
         with contextlib.suppress(InvalidArgumentError):  # the template objects, so it has looked
@@ -100,7 +109,7 @@ def _chosen_template(tokenizer: Tokenizer, tools: Any) -> str:
     templates = tokenizer.chat_template
     if not isinstance(templates, Mapping):
         return templates
-    return templates["tool_use" if tools and "tool_use" in templates else "default"]
+    return templates.get("tool_use" if tools and "tool_use" in templates else "default", "")
 
 
 def _without(chat: Chat, names: set[str]) -> Chat:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,24 @@ from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.runtime.parsing import parse_object
 from loraplex.runtime.values import format_size
 from loraplex_client import Client
+from loraplex_client.gateway.options import KEY_VARIABLES
+from loraplex_client.gateway_client import GatewayClient, is_gateway
+from loraplex_client.inputs import DEFAULT_MODEL
+
+
+def connect(args: argparse.Namespace) -> Client | GatewayClient:
+    """To whichever of Triton and a gateway is at --url."""
+    name = getattr(args, "name", DEFAULT_MODEL)
+    return (
+        GatewayClient(args.url, name, api_key(args))
+        if is_gateway(args.url)
+        else Client(args.url, name)
+    )
+
+
+def api_key(args: argparse.Namespace) -> str | None:
+    variables = (os.environ.get(variable) for variable in KEY_VARIABLES.values())
+    return next(filter(None, (args.api_key, *variables)), None)
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -29,7 +48,7 @@ def generate(args: argparse.Namespace) -> None:
     for key in ("logprobs", "prompt_logprobs"):
         if sampling.get(key) is not None:
             warn(f"this command shows only text. For {key}, use the Python client")
-    with Client(args.url, args.name) as client:
+    with connect(args) as client:
         # The server would pass over the chunks, and answer as if it had seen them.
         if args.image and not client.info()["takes_images"]:
             raise InvalidArgumentError(f"the model {args.name} takes no images")
@@ -54,7 +73,7 @@ def _read_input() -> str:
         raise InvalidArgumentError(f"standard input is not {error.encoding}") from None
 
 
-def _has_template(client: Client, adapter: str | None) -> bool:
+def _has_template(client: Client | GatewayClient, adapter: str | None) -> bool:
     """An adapter may bring one where the base model has none."""
     try:
         return bool(client.tokenize([{"role": "user", "content": "?"}], adapter))
@@ -63,7 +82,7 @@ def _has_template(client: Client, adapter: str | None) -> bool:
 
 
 def list_adapters(args: argparse.Namespace) -> None:
-    with Client(args.url, args.name) as client:
+    with connect(args) as client:
         adapters = client.adapters()
     if args.json:
         print(json.dumps(adapters, indent=2))
@@ -81,11 +100,14 @@ def list_adapters(args: argparse.Namespace) -> None:
 
 
 def list_models(args: argparse.Namespace) -> None:
-    with Client(args.url) as client:
-        if args.unload:
-            client.unload_model(args.unload)
-        if args.load:
-            client.load_model(args.load)
+    with connect(args) as client:
+        if isinstance(client, Client):
+            if args.unload:
+                client.unload_model(args.unload)
+            if args.load:
+                client.load_model(args.load)
+        elif args.load or args.unload:
+            raise InvalidArgumentError("a gateway loads no models. Give Triton's own --url")
         models = client.models()
     rows = [["NAME", "STATE", "CONTEXT", "BASE MODEL"]]
     for model in models:

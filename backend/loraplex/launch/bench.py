@@ -14,10 +14,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from loraplex.launch.ask import print_table
+from loraplex.launch.ask import connect, print_table
 from loraplex.launch.ignored import warn
 from loraplex.runtime.errors import InvalidArgumentError, LoraplexError
-from loraplex_client import AsyncClient, Client
+from loraplex_client import AsyncClient
+from loraplex_client.gateway_client import GatewayClient
 from loraplex_client.load import (
     MIXES,
     Planned,
@@ -69,7 +70,7 @@ def bench(args: argparse.Namespace) -> None:
     _check_outputs(args)
     _warn_of_idle_flags(args)
     workload = Workload(**{option.name: getattr(args, option.name) for option in fields(Workload)})
-    with Client(args.url, args.name) as client:
+    with connect(args) as client:
         info = client.info()
         generating = (a for a in client.adapters() if a.keys().isdisjoint(("error", "task")))
         usable = (a["name"] for a in generating if a["tier"] != "base")
@@ -79,7 +80,7 @@ def bench(args: argparse.Namespace) -> None:
         args.perf_analyzer_input.write_text(perf_analyzer_input(workload, plan))
         return
 
-    timings = asyncio.run(_run(args, workload, plan))
+    timings = asyncio.run(_run(args, client, workload, plan))
     summary = summarise(timings)
     if args.json:
         report = {"server": info, "workload": asdict(workload), **summary}
@@ -111,13 +112,17 @@ def _warn_of_idle_flags(args: argparse.Namespace) -> None:
             warn(f"--{name} does nothing, since --perf-analyzer-input only writes the requests")
 
 
-async def _run(args: argparse.Namespace, workload: Workload, plan: list[Planned]) -> list[Timing]:
-    async with AsyncClient(args.url, args.name) as client:
+async def _run(
+    args: argparse.Namespace, asked: object, workload: Workload, plan: list[Planned]
+) -> list[Timing]:
+    client = asked if isinstance(asked, GatewayClient) else AsyncClient(args.url, args.name)
+    stream = client.stream_async if isinstance(client, GatewayClient) else client.stream
+    async with client:
         # Opens the connection. Adapters are left cold, since loading them is part of serving.
-        await run_load(client, replace(workload, new_tokens=1), [Planned(None, plan[0].prompt, 0)])
+        await run_load(stream, replace(workload, new_tokens=1), [Planned(None, plan[0].prompt, 0)])
         with Progress(console=Console(stderr=True), transient=True) as progress:
             task = progress.add_task("requests", total=len(plan))
-            return await run_load(client, workload, plan, lambda: progress.advance(task))
+            return await run_load(stream, workload, plan, lambda: progress.advance(task))
 
 
 def _print_summary(summary: dict[str, Any]) -> None:

@@ -144,11 +144,35 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("models", ask.list_models, "list a running server's base models")
     sub.add_argument("--load", metavar="NAME", help="first load this one (needs --model-control)")
     sub.add_argument("--unload", metavar="NAME", help="first unload this one")
-    sub.add_argument("--url", default=DEFAULT_URL, help="grpc:// or http:// (%(default)s)")
+    _add_url_flags(sub)
 
     sub = command("bench", bench.bench, "measure a running server under load")
     bench.add_flags(sub)
     _add_server_flags(sub)
+
+    sub = command("batch", _batch, "answer a file of requests, in OpenAI's batch format")
+    sub.add_argument("input", metavar="INPUT", help="a file of JSON lines, or - for standard input")
+    sub.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="which a second run completes",
+    )
+    sub.add_argument("--url", help="a gateway. Without it, the command runs an engine of its own")
+    sub.add_argument("--api-key", metavar="KEY", help="for --url (default: $LORAPLEX_API_KEY)")
+    sub.add_argument(
+        "--concurrency",
+        type=bench.count,
+        default=128,
+        metavar="N",
+        help="open requests (%(default)s)",
+    )
+    sub.add_argument(
+        "--model", dest="model_flag", metavar="MODEL", help="another spelling of MODEL"
+    )
+    _add_model_flags(sub)
 
     sub = command("check", _check, "say whether an adapter can be served, with no server")
     sub.add_argument("adapter", metavar="ADAPTER", help="a folder or a hub id")
@@ -211,8 +235,14 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_server_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", default=DEFAULT_URL, help="grpc:// or http:// (%(default)s)")
+    _add_url_flags(parser)
     parser.add_argument("--name", default=DEFAULT_MODEL, help="the model's name in Triton")
+
+
+def _add_url_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--url", default=DEFAULT_URL, help="a gateway, or Triton's grpc:// or http:// (%(default)s)"
+    )
     parser.add_argument(
         "--api-key", metavar="KEY", help="for a gateway (default: $LORAPLEX_API_KEY)"
     )
@@ -263,6 +293,15 @@ def _serve(args: argparse.Namespace) -> None:
     models, options = _read_models(args)
     options |= _given(args, (option.name for option in fields(ServerOptions)))
     serve(models, ServerOptions.from_options(options), verbose=args.verbose)
+
+
+def _batch(args: argparse.Namespace) -> None:
+    from loraplex.launch.batch.command import batch  # which brings FastAPI
+
+    args.model = args.model or args.model_flag
+    if args.url and (given := [*_model_flags(args), *_given(args, ("config", "name"))]):
+        raise InvalidArgumentError(f"{given[0]} is for an engine of its own, so leave out --url")
+    batch(args, [] if args.url else _read_models(args)[0])
 
 
 def _tritonserver(arguments: list[str]) -> None:

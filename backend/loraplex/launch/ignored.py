@@ -15,7 +15,7 @@ def warn(text: str) -> None:
 
 def by_serve(models: Sequence[TritonModel], server: ServerOptions) -> Iterator[str]:
     yield from _by_engines(models)
-    for name in ("allowed_origins", "state", "request_log", "load_from"):
+    for name in ("allowed_origins", "state", "request_log", "load_from", "reasoning"):
         if getattr(server, name) and not server.openai_port:
             flag = name.replace("_", "-")
             yield f"--{flag} does nothing, since --openai-port is 0 and there is no gateway"

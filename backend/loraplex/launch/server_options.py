@@ -44,6 +44,7 @@ class ServerOptions:
     request_log: str | None = None
     keep_versions: int = 10
     load_from: str | None = None
+    reasoning: bool = False
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "ServerOptions":

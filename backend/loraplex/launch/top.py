@@ -41,7 +41,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def top(args: argparse.Namespace) -> None:
     if not 0 < args.interval <= 3600:
         raise InvalidArgumentError("--interval must be above 0, and at most 3600")
-    url = ("" if "://" in args.url else "http://") + args.url.rstrip("/").removesuffix("/metrics")
+    url = ("" if "://" in args.url else "http://") + args.url.rstrip("/")
+    url = url.removesuffix("/metrics").removesuffix("/v1")
     console, before = Console(highlight=False), _scrape(url, args.api_key)
     with Live(console=console, auto_refresh=False) as live:
         while True:

@@ -17,6 +17,12 @@ class LoraplexError(Exception):
         super().__init__(*args)
         self.reason = reason
 
+    @property
+    def wire_message(self) -> str:
+        """Most of Triton's routes lose the code, so the message carries it too, and the reason."""
+        message = f"{self.code}: {self}" + (f" (reason: {self.reason})" if self.reason else "")
+        return message.encode(errors="backslashreplace").decode()
+
 
 class InvalidArgumentError(LoraplexError):
     """A bad request, adapter, model or setting."""

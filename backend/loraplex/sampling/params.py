@@ -81,6 +81,9 @@ class SamplingParams(Unimplemented):
     json_schema: str | None = None
     regex: str | None = None
     choice: tuple[str, ...] = ()
+    max_values: int = 1  # of the json_schema, each on a line
+    separate_thinking: bool = False
+    thinking_budget: int | None = None
     skip_special_tokens: bool = True
     keep_special_tokens: tuple[str, ...] = ()  # exceptions to that
 
@@ -145,6 +148,9 @@ def parse_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
     if sum(given.get(key) is not None for key in _GUIDES) > 1:
         raise InvalidArgumentError(f"give at most one of {', '.join(_GUIDES)}")
     parsed = {key: READERS[key](key, value) for key, value in given.items() if value is not None}
+    for key, needed in (("max_values", "json_schema"), ("thinking_budget", "separate_thinking")):
+        if key in parsed and not parsed.get(needed):
+            raise InvalidArgumentError(f"{key} needs {needed}")
     if parsed.pop("use_generation_config", True):
         return parsed
     return {key: _DEFAULTS[key] for key in _CONFIGURABLE} | parsed
@@ -199,6 +205,9 @@ READERS: dict[str, Reader] = {
     "json_schema": values.schema,
     "regex": values.grammar_text,
     "choice": values.choices,
+    "max_values": values.integer(1, 128),
+    "separate_thinking": values.boolean,
+    "thinking_budget": values.integer(1),
     "timeout_s": values.real(0, _WEEK, above=True),
     "use_generation_config": values.boolean,
     "truncate": values.boolean,

@@ -44,6 +44,10 @@ OUTPUTS = (
     Tensor("offsets", "INT32", -1),
     Tensor("adapter_version", "STRING", 1),
     Tensor("prompt_token_ids", "INT32", -1),
+    Tensor("thinking", "STRING", -1),
+    Tensor("num_thinking_tokens", "UINT32", -1),
+    Tensor("stop_string", "STRING", -1),
+    Tensor("call_format", "STRING", 1),
 )
 
 # Those of Triton's vLLM backend, for a model that `init --from-vllm` writes.

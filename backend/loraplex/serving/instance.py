@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -113,6 +114,8 @@ class Instance:
         elif not self.is_ready:
             self._responder.reply(channel, self.failure or UnavailableError(_STOPPING))
         elif isinstance(asked, Request):
+            if "text_output" in channel.requested and "thinking" not in channel.requested:
+                asked = _with_thinking_in_text(asked)
             channel.tenant = _tenant_of(asked)
             self._responder.attach(channel, asked, work_of(asked))
             self._engine.submit(asked)
@@ -182,6 +185,14 @@ def _guess_tenant(tensors: dict[str, np.ndarray]) -> str:
 def _tenant_of(request: Request) -> str:
     names = (request.adapter, *map(request.sampling.get, ("adapter_id", "lora_name")))
     return share_of(request, next((name for name in names if name and isinstance(name, str)), ""))
+
+
+def _with_thinking_in_text(request: Request) -> Request:
+    """For a config.pbtxt from before the output `thinking`, where the thinking would be lost."""
+    keys = ("separate_thinking", "thinking_budget")
+    if not request.sampling.get(keys[0]):
+        return request
+    return replace(request, sampling={k: x for k, x in request.sampling.items() if k not in keys})
 
 
 def _read_text(read: Callable[[], str], name: str) -> str:

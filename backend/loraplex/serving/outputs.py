@@ -10,19 +10,15 @@ from loraplex.engine import Output
 from loraplex.serving.contract import OUTPUTS, Tensor
 
 _NUMPY_TYPES = {"STRING": object, "INT32": np.int32, "UINT32": np.uint32, "FP32": np.float32}
-_STEADY: tuple[str, ...] = (
-    "index",
-    "adapter_digest",
-    "num_input_tokens",
-    "num_cached_tokens",
-    "num_output_tokens",
+_STEADY = (
+    *("index", "adapter_digest", "adapter_version", "call_format"),
+    *("num_input_tokens", "num_cached_tokens", "num_output_tokens"),
 )
-_STEADY += ("adapter_version",)
 
 
 def output_arrays(outputs: Sequence[Output], requested: Container[str]) -> dict[str, np.ndarray]:
     """One response: a streamed sample's news, or all the samples of an unstreamed request."""
-    return to_arrays(_values(outputs, requested), requested)
+    return to_arrays(output_values(outputs, requested), requested)
 
 
 class ChangedArrays:
@@ -34,14 +30,14 @@ class ChangedArrays:
     def __call__(
         self, outputs: Sequence[Output], requested: Container[str]
     ) -> dict[str, np.ndarray]:
-        last, self._last = self._last, (values := _values(outputs, requested))
+        last, self._last = self._last, (values := output_values(outputs, requested))
         changed = {
             name: x for name, x in values.items() if name not in _STEADY or x != last.get(name)
         }
         return to_arrays(changed, requested)
 
 
-def _values(outputs: Sequence[Output], requested: Container[str]) -> dict[str, list[Any]]:
+def output_values(outputs: Sequence[Output], requested: Container[str]) -> dict[str, list[Any]]:
     first = outputs[0]
     values: dict[str, list[Any]] = {
         "text_output": [output.text for output in outputs],
@@ -62,8 +58,12 @@ def _values(outputs: Sequence[Output], requested: Container[str]) -> dict[str, l
         values["prompt_logprobs"] = [dump_entries(first.prompt_logprobs)]
     lists = ("embedding", "labels", "prompt_token_ids")
     values |= {name: own for name in lists if (own := getattr(first, name))}
-    if first.adapter_version:
-        values["adapter_version"] = [first.adapter_version]
+    values |= {
+        name: [x] for name in ("adapter_version", "call_format") if (x := getattr(first, name))
+    }
+    for name in ("thinking", "num_thinking_tokens", "stop_string"):
+        if any(each := [getattr(output, name) for output in outputs]):
+            values[name] = each
     for name in ("logits", "probs", "offsets"):
         if rows := getattr(first, name):
             values[name] = [number for row in rows for number in row]

@@ -284,10 +284,7 @@ def _count_scores(outputs: Sequence[Output]) -> int:
 
 def _response(body: _Body, channel: Channel) -> Any:
     if isinstance(body, LoraplexError):
-        # Most routes lose the code, so the message carries it too, and the reason.
-        message = f"{body.code}: {body}" + (f" (reason: {body.reason})" if body.reason else "")
-        message = message.encode(errors="backslashreplace").decode()
-        error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, body.code))
+        error = pb_utils.TritonError(body.wire_message, getattr(pb_utils.TritonError, body.code))
         return pb_utils.InferenceResponse(output_tensors=[], error=error)
     if isinstance(body, str):
         body = to_arrays({"text_output": [body]}, channel.requested)

@@ -20,6 +20,11 @@ class AnswerText:
         clean_ups = () if params.is_guided else tokenizer.clean_ups
         self._replacers = [Replacer(old, new) for old, new in clean_ups]
 
+    @property
+    def stop_string(self) -> str:
+        """The one that has ended the answer, if any has."""
+        return self._stops.found if self._stops else ""
+
     def add(self, token_id: int, *, shown: bool, may_stop: bool, last: bool) -> tuple[str, bool]:
         """The text that is now safe to send, and whether a stop string has ended the answer."""
         text, stopped = self._detokenizer.add(token_id) if shown else "", False
@@ -53,6 +58,10 @@ class _Stops:
         self._full_safe = self._shown_safe = 0  # how much of each is no part of a stop string
         self._pieces: deque[_Piece] = deque()  # those not yet wholly safe in the full text
         self._unsent = ""  # the end of the shown text
+
+    @property
+    def found(self) -> str:
+        return self._in_shown.found or self._in_full.found
 
     def add(self, token_id: int, shown: str, *, may_stop: bool, last: bool) -> tuple[str, bool]:
         full = self._detokenizer.add(token_id) + (self._detokenizer.flush() if last else "")

@@ -64,6 +64,7 @@ class StopStrings:
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = tuple(sorted(strings))
         self._held = ""  # the longest ending of the text that starts a stop string
+        self.found = ""
 
     def add(self, text: str, may_stop: bool) -> tuple[str, bool]:
         """The text that is safe to send, and whether a stop string follows it.
@@ -76,8 +77,10 @@ class StopStrings:
                 start += 1
             if may_stop and start < end and text.endswith(self._strings, start, end):
                 self._held = ""
-                longest = max(len(s) for s in self._strings if text.endswith(s, start, end))
-                return text[: end - longest], True
+                self.found = max(
+                    (s for s in self._strings if text.endswith(s, start, end)), key=len
+                )
+                return text[: end - len(self.found)], True
         self._held = text[start:]
         return text[:start], False
 

@@ -58,7 +58,8 @@ class Call:
                 yield tensors
 
     def headers(self) -> dict[str, str]:
-        return {"x-request-id": self.id} | (self.allowance.headers() if self.allowance else {})
+        ids = dict.fromkeys(("x-request-id", "request-id"), self.id)  # OpenAI's, and Anthropic's
+        return ids | (self.allowance.headers() if self.allowance else {})
 
     def _note_start(self, tensors: Tensors) -> None:
         for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):

@@ -28,6 +28,12 @@ def add_access_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allowed-origins", metavar="LIST", help="web origins that may call it, with commas, or *"
     )
+    parser.add_argument(
+        "--reasoning",
+        action="store_true",
+        default=None,
+        help="give a chat's thinking a field of its own",
+    )
 
 
 def add_record_flags(parser: argparse.ArgumentParser) -> None:

@@ -24,7 +24,7 @@ _MAX_SCORES, _MAX_ECHO_CHARACTERS = 1_000_000, 64 * 2**20
 # Of one request, in the engine at a time. Two prompts always are, so that it never runs dry.
 _SAMPLES_IN_FLIGHT = 32
 # Looking for tool calls costs about as much for a character as JSON does for this many bytes.
-_TEXT_WEIGHT = 16
+TEXT_WEIGHT = 16
 
 
 async def answer(
@@ -65,7 +65,7 @@ class _Writer:
     def weigh(self, prompt: int, tensors: Tensors) -> int:
         """About how many bytes of JSON that response makes."""
         texts = tensors["text_output"]
-        size = sum(map(len, tensors.get("logprobs", ()))) + _TEXT_WEIGHT * sum(map(len, texts))
+        size = sum(map(len, tensors.get("logprobs", ()))) + TEXT_WEIGHT * sum(map(len, texts))
         each = sum(map(len, tensors.get("prompt_logprobs", ())))
         return size + len(texts) * (each + (len(self._echoes[prompt].text) if self._echoes else 0))
 

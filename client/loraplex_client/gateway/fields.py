@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from loraplex_client.errors import InvalidArgumentError
+from loraplex_client.gateway.answers.events import Toolset
+from loraplex_client.gateway.answers.syntaxes import MARKERS
 from loraplex_client.gateway.body import Body, FieldError
+from loraplex_client.gateway.call_schemas import call_schema
 from loraplex_client.gateway.messages import read_messages, read_tool_choice, read_tools
-from loraplex_client.gateway.tool_calls import MARKERS, call_schema
 
 _MAX_PROMPTS, _COMPLETION_TOKENS = 256, 16
+_MAX_FORCED_CALLS = 16
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _MAX_OPTION_BYTES = 16 * 2**20  # over all the prompts, since each is sent with its own copy
 # Passed on as they are. The engine checks them.
-_SAMPLING = {
+SAMPLING = {
     *("temperature", "top_p", "stop", "seed", "logit_bias"),
     *("presence_penalty", "frequency_penalty"),
     *("top_k", "min_p", "min_tokens", "repetition_penalty", "stop_token_ids", "ignore_eos"),
@@ -72,9 +76,8 @@ class CompletionRequest:
     num_bytes: int  # of the request
     echo: bool = False
     only_echo: bool = False
-    tool_names: frozenset[str] = frozenset()  # whose calls are looked for in the answer
-    strict_names: frozenset[str] = frozenset()  # whose calls the engine holds to their schemas
-    max_calls: int | None = None
+    tools: Toolset = Toolset()  # noqa: RUF009
+    shows_thinking: bool = True
     user: str | None = None
     shows_token_ids: bool = False
     spells_ids: bool = False  # a scored token is given as token_id:N
@@ -108,7 +111,8 @@ def read_completion(body: Body) -> CompletionRequest:
     return asked
 
 
-def read_chat(body: Body) -> CompletionRequest:
+def read_chat(body: Body, *, separates_thinking: bool = False) -> CompletionRequest:
+    """`separates_thinking` is the server's default."""
     asked = _read_shared(body, [read_messages(body)])
     options = asked.options
     options["fill_context"] = True
@@ -118,6 +122,7 @@ def read_chat(body: Body) -> CompletionRequest:
         raise FieldError("top_logprobs", "needs logprobs to be true")
     options["logprobs"] = count or 0 if wanted else None
     _read_tool_use(body, asked)
+    _read_thinking(body, asked, separates_thinking)
     options |= _read_template_flags(body)
     finish(body)
     return asked
@@ -168,31 +173,61 @@ def _read_template_flags(body: Body) -> dict[str, bool | None]:
     }
 
 
+def _read_thinking(body: Body, asked: CompletionRequest, separates: bool) -> None:
+    options, effort = asked.options, body.take("reasoning_effort", str)
+    if effort is not None:
+        if effort not in _EFFORTS:
+            raise FieldError("reasoning_effort", f"must be {' or '.join(_EFFORTS)}")
+        variables = thinking_variables(effort != "none", None if effort == "none" else effort)
+        options["chat_template_kwargs"] = variables | (options["chat_template_kwargs"] or {})
+    options["thinking_budget"] = body.take("thinking_token_budget", int)
+    shown, wanted = (body.take(name, bool) for name in ("include_reasoning", "separate_reasoning"))
+    is_asked = (
+        shown is not None or options["thinking_budget"] is not None or effort not in (None, "none")
+    )
+    if wanted is False and options["thinking_budget"] is not None:
+        raise FieldError("thinking_token_budget", "needs separate_reasoning")
+    options["separate_thinking"] = (separates or is_asked if wanted is None else wanted) or None
+    asked.shows_thinking = shown is not False
+
+
+def thinking_variables(is_on: bool, effort: str | None = None) -> dict[str, Any]:
+    """By the names that the templates of Qwen and GLM, of DeepSeek and of gpt-oss read."""
+    return {"enable_thinking": is_on, "thinking": is_on} | (
+        {"reasoning_effort": effort} if effort else {}
+    )
+
+
 def _read_tool_use(body: Body, asked: CompletionRequest) -> None:
     options, tools = asked.options, read_tools(body)
     mode, allowed = read_tool_choice(body, tools)
-    asked.max_calls = 1 if body.take("parallel_tool_calls", bool) is False else None
+    is_parallel = body.take("parallel_tool_calls", bool)
     if mode == "none" or not allowed:
         return
     functions = {name: tool["function"] for name, tool in allowed.items()}
     # Unless a call is forced, only the prompt keeps the model from the tools that are not allowed.
-    options["tools"] = [*(tools if mode == "required" else allowed).values()]
+    options["tools"] = [*(allowed if mode == "auto" else tools).values()]
     options["keep_special_tokens"] = [*(options["keep_special_tokens"] or ()), *MARKERS]
-    asked.tool_names = frozenset(functions)
-    if mode == "required":
+    schemas = {name: function.get("parameters") for name, function in functions.items()}
+    is_held = mode != "auto" or options["json_schema"] is not None
+    asked.tools = Toolset(schemas, max_calls=1 if is_parallel is False else None, is_held=is_held)
+    if mode != "auto":
         options |= dict.fromkeys(_GUIDES.values())
         options |= {"json_schema": call_schema(functions), "stop": []}
+        if mode == "required" if is_parallel is None else is_parallel:
+            options["max_values"] = _MAX_FORCED_CALLS
     elif options["json_schema"] is not None:
         options["json_schema"] = call_schema(functions, _as_object(options["json_schema"]))
     elif strict := frozenset(name for name in functions if functions[name].get("strict")):
         for guide in ("regex", "choice"):
             if options[guide] is not None:
                 raise FieldError(guide, "cannot be combined with a strict tool")
-        options["json_schema"], asked.strict_names = {"x-tool-calls": options["tools"]}, strict
+        options["json_schema"] = {"x-tool-calls": options["tools"]}
+        asked.tools = asked.tools._replace(strict=strict)
 
 
 def _read_shared(body: Body, prompts: list[Any]) -> CompletionRequest:
-    options = {name: body.take(name) for name in _SAMPLING}
+    options = {name: body.take(name) for name in SAMPLING}
     options["n"] = body.take("n", int)
     options["keep_special_tokens"] = body.take("keep_special_tokens", list)
     if body.take("best_of", int) not in (None, 1, options["n"]):

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -96,7 +97,9 @@ class Gateway:
 
     async def chat(self, request: Request) -> Response:
         call = self.admit(request)
-        asked, _ = await read_body(request, fields.read_chat)
+        asked, _ = await read_body(
+            request, partial(fields.read_chat, separates_thinking=self.options.reasoning)
+        )
         return Answer(
             completions.answer(self.upstream, call, asked, chat=True), stream=asked.stream
         )

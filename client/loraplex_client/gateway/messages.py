@@ -43,7 +43,7 @@ def read_tools(body: Body) -> dict[str, Json]:
 
 
 def read_tool_choice(body: Body, tools: dict[str, Json]) -> tuple[str, dict[str, Json]]:
-    """Gives none, auto or required, and the tools that may be called."""
+    """Gives none, auto, required or named, and the tools that may be called."""
     given = body.take("tool_choice", str, dict) or "auto"
     if isinstance(given, str):
         if given not in ("none", "auto", "required"):
@@ -58,10 +58,10 @@ def read_tool_choice(body: Body, tools: dict[str, Json]) -> tuple[str, dict[str,
             subset.finish()
             choice.finish(("type",))
         else:
-            mode, named = "required", [choice]
+            mode, named = "named", [choice]
         names = {_chosen_name(each, tools) for each in named}
         allowed = {name: tool for name, tool in tools.items() if name in names}
-    if mode == "required" and not allowed:
+    if mode in ("required", "named") and not allowed:
         raise body.error("tool_choice", "needs tools")
     return mode, allowed
 

@@ -20,6 +20,7 @@ class GatewayOptions:
     admin_key: str | None = field(default=None, repr=False)
     state: str | None = None
     request_log: str | None = None
+    reasoning: bool = False
 
 
 def bracketed(host: str) -> str:

@@ -3,12 +3,14 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from loraplex_client.gateway.answers.events import Event
+from loraplex_client.gateway.answers.reader import AnswerReader
 from loraplex_client.gateway.fields import CompletionRequest
 from loraplex_client.gateway.offsets import Offsets
-from loraplex_client.gateway.tool_calls import CallReader
 from loraplex_client.inputs import count_samples
 from loraplex_client.results import Alternatives, Completion
 
@@ -44,7 +46,7 @@ class Reply(ABC):
             "model": model,
         }
         self._prompts: dict[int, tuple[int, int]] = {}  # tokens, and those that were cached
-        self._num_output = 0
+        self._num_output = self._num_thinking = 0
         self._fingerprint: str | None = None
         self._prompt_fields: dict[int, Json] = defaultdict(dict)  # which the first sample brings
 
@@ -53,6 +55,7 @@ class Reply(ABC):
         if not piece.index or prompt not in self._prompts:
             self._prompts[prompt] = piece.num_input_tokens, piece.num_cached_tokens
         self._num_output += 0 if self.asked.only_echo else len(piece.token_ids)
+        self._num_thinking += piece.num_thinking_tokens
         self._fingerprint = piece.adapter_digest[:16] or None
         index = prompt * count_samples(self.asked.options) + piece.index
         if piece.adapter_version:
@@ -89,6 +92,8 @@ class Reply(ABC):
             "total_tokens": tokens + self._num_output,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+        if self.asked.options.get("separate_thinking"):
+            usage["completion_tokens_details"] = {"reasoning_tokens": self._num_thinking}
         return body | {"usage": usage}
 
     def _spell(self, score: _Score) -> str:
@@ -153,23 +158,28 @@ class ChatReply(Reply):
 
     def __init__(self, asked: CompletionRequest, model: str) -> None:
         super().__init__(asked, model)
-        self._readers = defaultdict[int, CallReader](
-            lambda: CallReader(asked.tool_names, asked.max_calls, asked.strict_names)
-        )
+        self._readers = defaultdict[int, AnswerReader](lambda: AnswerReader(asked.tools))
+        self._num_calls = Counter[int]()
 
     def _lay_out(self, prompt: int, index: int, piece: Completion) -> list[Json]:
         is_first, reader = index not in self._readers, self._readers[index]
-        content, calls, reason = piece.text, list[Json](), piece.finish_reason
-        if self.asked.tool_names:
-            content, calls = reader.read(content, last=reason is not None)
+        events, reason = reader.read(piece), piece.finish_reason
+        content = "".join(event.text for event in events if event.kind == "text")
+        calls, thought = self._calls(index, events), piece.thinking * self.asked.shows_thinking
+        # Clients know it by either name.
+        thinking = dict.fromkeys(("reasoning_content", "reasoning"), thought) if thought else {}
         if reason == "stop" and reader.has_whole_calls:
             reason = "tool_calls"
         choice: Json = {"logprobs": self._scores(piece), "finish_reason": reason}
         if not self.asked.stream:
             message: Json = {"role": "assistant", "content": content or (None if calls else "")}
-            message |= {"refusal": None, **({"tool_calls": _merged(calls)} if calls else {})}
+            message |= {
+                "refusal": None,
+                **thinking,
+                **({"tool_calls": _merged(calls)} if calls else {}),
+            }
             return [choice | {"message": message}]
-        delta = {
+        delta = thinking | {
             key: value for key, value in (("content", content), ("tool_calls", calls)) if value
         }
         opening = {
@@ -180,22 +190,35 @@ class ChatReply(Reply):
         has_news = bool(delta or reason or choice["logprobs"] or self.asked.shows_token_ids)
         return [opening] * is_first + [choice | {"delta": delta}] * has_news
 
-    def _scores(self, piece: Completion) -> Json | None:
-        def entry(score: _Score) -> Json:
-            return {
-                "token": self._spell(score),
-                "logprob": score.logprob,
-                "bytes": list(score.data),
-            }
+    def _calls(self, index: int, events: list[Event]) -> list[Json]:
+        deltas: list[Json] = []
+        for kind, text, call_id in events:
+            self._num_calls[index] += kind == "call"
+            place: Json = {"index": self._num_calls[index] - 1}
+            if kind == "call":
+                function = {"name": text, "arguments": ""}
+                deltas.append(place | {"id": call_id, "type": "function", "function": function})
+            elif kind == "arguments":
+                deltas.append(place | {"function": {"arguments": text}})
+        return deltas
 
+    def _scores(self, piece: Completion) -> Json | None:
         if piece.logprobs is None:
             return None
-        count = self.asked.options["logprobs"]
-        content = [
-            entry(_own(each)) | {"top_logprobs": [entry(x) for x in _ranked(each)[:count]]}
-            for each in piece.logprobs
-        ]
+        content = chat_scores(piece.logprobs, self.asked.options["logprobs"], self._spell)
         return {"content": content, "refusal": None}
+
+
+def chat_scores(
+    entries: list[Alternatives], count: int, spell: Callable[[_Score], str] = lambda x: x.token
+) -> list[Json]:
+    def entry(score: _Score) -> Json:
+        return {"token": spell(score), "logprob": score.logprob, "bytes": list(score.data)}
+
+    return [
+        entry(_own(each)) | {"top_logprobs": [entry(x) for x in _ranked(each)[:count]]}
+        for each in entries
+    ]
 
 
 def _read_score(token_id: int, score: Json) -> _Score:

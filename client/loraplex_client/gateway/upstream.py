@@ -241,4 +241,5 @@ class Upstream:
 
     async def _read_facts(self, model: str) -> None:
         with contextlib.suppress(LoraplexError):  # it may be another back end's, or stopping
-            self._facts[model] = repository.facts(await self._control(model, "info"))
+            info = await self._control(model, "info")
+            self._facts[model] = repository.facts(info) | {"tasks": info.get("tasks", ["generate"])}

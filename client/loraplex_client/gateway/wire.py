@@ -101,8 +101,30 @@ def json_response(body: Any, status: int = 200, headers: Any = None) -> Response
     return Response(_dumps(body), status, headers, "application/json")
 
 
-def error_response(error: Exception) -> Response:
-    status, body = _describe(error)
+class Dialect:
+    """How a protocol frames its events and its errors. This is that of OpenAI's completions."""
+
+    ending = b"data: [DONE]\n\n"
+
+    def frame(self, body: Any) -> bytes:
+        return b"data: %s\n\n" % _dumps(body)
+
+    def error(self, error: Exception) -> tuple[int, dict[str, Any]]:
+        return describe(error)
+
+
+class NamedEvents(Dialect):
+    ending = b""
+
+    def frame(self, body: Any) -> bytes:
+        return b"event: %s\n%s" % (body["type"].encode(), super().frame(body))
+
+
+OPENAI = Dialect()
+
+
+def error_response(error: Exception, dialect: Dialect = OPENAI) -> Response:
+    status, body = dialect.error(error)
     headers = {
         401: {"www-authenticate": "Bearer"},
         429: {"retry-after": "1"},
@@ -118,9 +140,11 @@ class Answer(Response):
     Nothing is sent before the first body is made, so that an early error gets its own status.
     """
 
-    def __init__(self, bodies: AsyncGenerator[Any, None], *, stream: bool) -> None:
+    def __init__(
+        self, bodies: AsyncGenerator[Any, None], *, stream: bool, dialect: Dialect = OPENAI
+    ) -> None:
         super().__init__()
-        self._bodies, self._stream = bodies, stream
+        self._bodies, self._stream, self._dialect = bodies, stream, dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._send(scope, receive, send))
@@ -134,20 +158,18 @@ class Answer(Response):
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(data: bytes, *, more: bool = True) -> None:
-            for start in range(0, len(data), _SEND_BYTES):
+            for start in range(0, len(data) or 1, _SEND_BYTES):
                 end = start + _SEND_BYTES
                 part = {"body": data[start:end], "more_body": more or end < len(data)}
                 async with asyncio.timeout(STALL_SECONDS):
                     await send({"type": "http.response.body", **part})
 
-        async def event(body: Any, *, more: bool = True) -> None:
-            await write(b"data: %s\n\n" % _dumps(body), more=more)
-
+        dialect = self._dialect
         async with aclosing(self._bodies) as bodies:
             try:
-                first = _dumps(await anext(bodies))
+                first = (dialect.frame if self._stream else _dumps)(await anext(bodies))
             except Exception as error:
-                return await error_response(error)(scope, receive, send)
+                return await error_response(error, dialect)(scope, receive, send)
             whole = [
                 (b"content-type", b"application/json"),
                 (b"content-length", b"%d" % len(first)),
@@ -156,18 +178,18 @@ class Answer(Response):
             await send({"type": "http.response.start", "status": 200, "headers": list(headers)})
             if not self._stream:
                 return await write(first, more=False)
-            await event(first)
+            await write(first)
             try:
                 async for body in bodies:
-                    await event(body)
+                    await write(dialect.frame(body))
             except TimeoutError:
                 return None
             except Exception as error:
-                await event(_describe(error)[1])
-            await event(b"[DONE]", more=False)
+                await write(dialect.frame(dialect.error(error)[1]))
+            await write(dialect.ending, more=False)
 
 
-def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     status, kind, code = next(row[1:] for row in _ERRORS if isinstance(error, row[0]))
     message = _PROMPT_TENSOR.sub("prompt", str(error))
     if isinstance(error, RouteError):
@@ -181,6 +203,8 @@ def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
         message = f"the gateway failed with {type(error).__name__}. Its log has the details"
     elif error.reason == "context_length":
         code = "context_length_exceeded"
+    elif error.reason in ("no_chat_template", "response_not_found"):
+        code = error.reason
     param = getattr(error, "field", "model" if code == "model_not_found" else None)
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 

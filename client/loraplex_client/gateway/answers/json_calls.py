@@ -1,4 +1,4 @@
-"""Finds tool calls in an answer as it streams, and makes the schema that forces one.
+"""Finds calls that are JSON objects, and streams their arguments.
 
 Hermes and Qwen write <tool_call>{"name": ..., "arguments": {...}}</tool_call> anywhere. Llama 3
 answers with nothing but {"name": ..., "parameters": {...}}, as does any model that is forced to.
@@ -6,66 +6,14 @@ answers with nothing but {"name": ..., "parameters": {...}}, as does any model t
 
 import json
 import secrets
-from collections.abc import Container, Mapping
+import string
 from typing import Any
 
+from loraplex_client.gateway.answers.events import Event, Toolset, joined
+
 _OPEN, _CLOSE, _PYTHON = "<tool_call>", "</tool_call>", "<|python_tag|>"
-# A tokenizer may have these as special tokens, which the engine must then leave in the text.
 MARKERS = (_OPEN, _CLOSE, _PYTHON)
 _ARGUMENTS = ("arguments", "parameters")
-
-
-def call_schema(
-    functions: Mapping[str, Mapping[str, Any]], answer: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
-    """Of one call to any of those functions, or else of an `answer` with that schema."""
-    calls: list[dict[str, Any]] = []
-    definitions = {}
-    if answer is not None:
-        definitions["answer"] = _moved(answer, "#/$defs/answer")
-        calls.append({"$ref": "#/$defs/answer"})
-    for index, (name, function) in enumerate(functions.items()):
-        schema = function.get("parameters") or {"properties": {}}
-        # Left open, a small model goes on inventing arguments.
-        closed = {"additionalProperties": False} if _lists_all(schema) else {}
-        place = f"#/$defs/{index}"
-        definitions[str(index)] = _moved({"type": "object", **closed, **schema}, place)
-        members = {"name": {"const": name}, "arguments": {"$ref": place}}
-        calls.append(
-            {
-                "type": "object",
-                "properties": members,
-                "required": [*members],
-                "additionalProperties": False,
-            }
-        )
-    return {"anyOf": calls, "$defs": definitions}
-
-
-def _lists_all(schema: Mapping[str, Any]) -> bool:
-    """Whether its `properties` are all that it speaks of."""
-    properties, required = schema.get("properties"), schema.get("required")
-    return (
-        isinstance(properties, dict)
-        and schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref"))
-        and (not isinstance(required, list) or all(str(name) in properties for name in required))
-    )
-
-
-def _moved(schema: Mapping[str, Any], place: str) -> Any:
-    """An `$id` would make its references start from itself again."""
-    return _rebased({key: value for key, value in schema.items() if key != "$id"}, place)
-
-
-def _rebased(schema: Any, place: str) -> Any:
-    if isinstance(schema, list):
-        return [_rebased(item, place) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _rebased(value, place) for key, value in schema.items()}
-    if isinstance(reference := schema.get("$ref"), str) and reference[:2] in ("#", "#/"):
-        moved["$ref"] = place + reference[1:]
-    return moved
 
 
 class _Object:
@@ -123,41 +71,49 @@ class _Object:
         self._key, self._member, self.is_done = value if mark == ":" else None, [], mark == "}"
 
 
-class CallReader:
+class JsonCallReader:
     """One answer's. What turns out to be no call of a known tool is given back as content.
 
     The engine checks a `strict` tool's arguments only if they come straight after its name. A call
     of such a tool in any other shape is therefore content too.
     """
 
-    def __init__(
-        self, names: Container[str], max_calls: int | None, strict: Container[str] = ()
-    ) -> None:
+    def __init__(self, tools: Toolset, *, has_short_ids: bool = False) -> None:
         self.num_calls = 0
-        self._names, self._max_calls, self._strict = names, max_calls, strict
+        self._names, self._max_calls, self._strict = tools.schemas, tools.max_calls, tools.strict
+        self._has_short_ids = has_short_ids
         self._held: list[str] = []  # content, unless it turns out to belong to a call
         self._word = ""  # the end of what is held, which may be the start of a marker
         self._object: _Object | None = None
         self._is_call = self._has_spoken = self._follows_python_tag = False
-        self._content: list[str] = []
-        self._deltas: list[dict[str, Any]] = []
+        self._events: list[Event] = []
 
     @property
     def has_whole_calls(self) -> bool:
         return self.num_calls > 0 and not self._is_call
 
-    def read(self, text: str, *, last: bool) -> tuple[str, list[dict[str, Any]]]:
-        """The new content, and OpenAI's deltas of the calls."""
+    def add(self, text: str) -> None:
         for char in text:
             if self._object:
                 self._read_inside(self._object, char)
             else:
                 self._read_outside(char)
+
+    def add_call(self, name: str, arguments: str) -> None:
+        """One that was found in another format."""
+        self._send_arguments()
+        if "".join(self._held).strip():
+            self._give_back()
+        self._begin(name)
+        self._send(Event("arguments", arguments))
+        self._object, self._is_call, self._word = None, False, ""
+
+    def take(self, *, last: bool) -> list[Event]:
         self._send_arguments()
         if last and not (self.num_calls and _CLOSE.startswith("".join(self._held).strip())):
             self._give_back()
-        news, self._content, self._deltas = ("".join(self._content), self._deltas), [], []
-        return news
+        events, self._events = self._events, []
+        return joined(events)
 
     def _read_outside(self, char: str) -> None:
         if char == "<" and self._word:
@@ -202,30 +158,38 @@ class CallReader:
 
     def _is_checked(self, name: str) -> bool:
         """Whether what is held ends as the engine expects the start of a strict call to."""
-        heads = (f'"name":{json.dumps(name, ensure_ascii=False)},"{key}":{{' for key in _ARGUMENTS)
-        return _unspaced("".join(self._held)).endswith(tuple(map(_unspaced, heads)))
+        return _unspaced("".join(self._held)).endswith(_strict_heads(name))
 
     def _begin(self, name: str) -> None:
         self._held, self._is_call = [], True
         self.num_calls += 1
-        function = {"name": name, "arguments": ""}
-        self._send(
-            {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-        )
+        call_id = f"call_{secrets.token_hex(12)}"
+        if self._has_short_ids:  # Mistral's templates refuse any other
+            call_id = "".join(secrets.choice(string.ascii_letters) for _ in range(9))
+        self._send(Event("call", name, call_id))
 
     def _send_arguments(self) -> None:
         if self._is_call and self._object and self._object.arguments:
-            self._send({"function": {"arguments": "".join(self._object.arguments)}})
+            self._send(Event("arguments", "".join(self._object.arguments)))
             self._object.arguments = []
 
-    def _send(self, delta: dict[str, Any]) -> None:
+    def _send(self, event: Event) -> None:
         if self._max_calls is None or self.num_calls <= self._max_calls:
-            self._deltas.append({"index": self.num_calls - 1, **delta})
+            self._events.append(event)
 
     def _give_back(self) -> None:
         self._has_spoken |= bool(self._held)
-        self._content += self._held
+        self._events.append(Event("text", "".join(self._held)))
         self._held, self._word, self._follows_python_tag = [], "", False
+
+
+def has_strict_head(text: str, name: str) -> bool:
+    return any(head in _unspaced(text) for head in _strict_heads(name))
+
+
+def _strict_heads(name: str) -> tuple[bytes, ...]:
+    quoted = json.dumps(name, ensure_ascii=False)
+    return tuple(_unspaced(f'"name":{quoted},"{key}":{{') for key in _ARGUMENTS)
 
 
 def _unspaced(text: str) -> bytes:

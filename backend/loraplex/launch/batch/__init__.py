@@ -1,0 +1,1 @@
+"""`loraplex batch`. Start at command.py."""

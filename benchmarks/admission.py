@@ -33,14 +33,18 @@ async def measure_capacity(url: str) -> float:
     """Requests each second in a full batch."""
     burst = Workload(workload.NUM_REQUESTS, prompt_tokens=PROMPT_TOKENS)
     async with AsyncClient(url) as client:
-        timings = await run_load(client, burst, burst.plan(workload.NAMES, workload.VOCAB_SIZE))
+        timings = await run_load(
+            client.stream, burst, burst.plan(workload.NAMES, workload.VOCAB_SIZE)
+        )
     return summarise(timings)["requests_per_second"]
 
 
 async def run_traffic(url: str, steady: Workload) -> dict[str, float]:
     async with AsyncClient(url) as client:
         await asyncio.gather(*(client.generate([1], a, max_tokens=2) for a in workload.NAMES))
-        timings = await run_load(client, steady, steady.plan(workload.NAMES, workload.VOCAB_SIZE))
+        timings = await run_load(
+            client.stream, steady, steady.plan(workload.NAMES, workload.VOCAB_SIZE)
+        )
     if errors := summarise(timings)["errors"]:
         raise SystemExit(str(errors))
     firsts, gaps, _ = latencies(timings).values()

@@ -7,6 +7,7 @@ import pytest
 
 from loraplex import NotFoundError
 from loraplex.adapters.cache.resolver import AdapterResolver
+from loraplex.registry.folder import FolderRegistry
 
 NAMES = sorted(f"team-{team}/run-{run}" for team in range(12) for run in range(5))
 
@@ -28,7 +29,7 @@ def scans(monkeypatch):
 
 
 def test_start_up_and_names_scan_no_folder(root, scans):
-    resolver = AdapterResolver(str(root), ["prod=team-1/run-1"], [])
+    resolver = AdapterResolver(FolderRegistry(root), ["prod=team-1/run-1"], [])
     assert resolver.resolve("prod:1+team-2/run-2:1")[0].source == root / "team-1/run-1"
     with pytest.raises(NotFoundError):
         resolver.resolve("team-2/run-9")
@@ -49,11 +50,11 @@ def test_start_up_and_names_scan_no_folder(root, scans):
 )
 def test_a_listing_scans_only_what_could_match_and_each_once(root, scans, patterns, num_scans):
     expected = [name for name in NAMES if any(fnmatchcase(name, x) for x in patterns)]
-    assert AdapterResolver(str(root), [], []).names(patterns) == expected
+    assert AdapterResolver(FolderRegistry(root), [], []).names(patterns) == expected
     assert len(scans) == num_scans
 
 
 def test_a_link_to_itself_hides_no_neighbour(root, tmp_path):
     (tmp_path / "good").symlink_to(root / NAMES[0])
     (tmp_path / "looped").symlink_to(tmp_path / "looped")
-    assert AdapterResolver(str(tmp_path), [], []).names() == ["good"]
+    assert AdapterResolver(FolderRegistry(tmp_path), [], []).names() == ["good"]

@@ -12,7 +12,9 @@ from loraplex.inputs.chat import with_strict_tools
 from loraplex.sampling.params import SamplingParams, parse_sampling
 from loraplex.text.tokenizer import Tokenizer
 from loraplex_client.gateway import fields
-from loraplex_client.gateway.tool_calls import MARKERS, CallReader
+from loraplex_client.gateway.answers.events import Toolset
+from loraplex_client.gateway.answers.json_calls import MARKERS
+from tests.support.answers import read_answer
 from tests.support.tiny import EOS
 
 pytest.importorskip("llguidance")  # `make gpu-check` runs with nothing installed
@@ -30,6 +32,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "now", "strict": True}},
     {"type": "function", "function": {"name": "lax", "parameters": UNITS}},
 ]
+STRICT = Toolset({"w": UNITS}, frozenset("w"))
 CHAT = [{"role": "user", "content": "fox"}]
 # As in real vocabularies, these span the edges of a call.
 STRADDLING = ['":{"', '":{}', '"}}\n', ">\n", '>{"']
@@ -126,15 +129,33 @@ def test_whatever_the_gateway_reads_as_a_strict_call_fits(guided):
             token = wish if is_allowed else int(draw.choice(np.flatnonzero(guide.allowed)))
             guide.consume(token)
             text += tokenizer.raw_bytes(token)
-        reader = CallReader({"w"}, None, {"w"})
-        calls = []
-        for delta in reader.read(text.decode(errors="replace").replace("<s>", ""), last=True)[1]:
-            calls += [""] * ("id" in delta)
-            calls[-1] += delta["function"]["arguments"]
-        for arguments in calls if reader.has_whole_calls else calls[:-1]:
+        parts = [text.decode(errors="replace").replace("<s>", "")]
+        for _, arguments in read_answer(parts, tools=STRICT, only_whole=True)[1]:
             jsonschema.validate(json.loads(arguments), UNITS)
             found += 1
     assert found > 30
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "ending"),
+    [
+        ("mistral", "[TOOL_CALLS]w<s>[ARGS]", ""),
+        ("harmony", "<|channel|>commentary to=functions.w <|constrain|>json<|message|>", ""),
+        ("gemma", "<|tool_call>call:w", "<tool_call|>"),
+        ("deepseek", '<\uff5cDSML\uff5cinvoke name="w">\n', "\n</\uff5cDSML\uff5cinvoke>"),
+        ("pythonic", "[w(", ")]"),
+    ],
+)
+def test_a_strict_call_fits_in_a_format_that_names_it_outside_json(tiny, name, head, ending):
+    from loraplex.inputs.grammar import Grammars
+
+    tokenizer, params = Tokenizer(tiny.model), SamplingParams(**parse_sampling(sampling()))
+    tokenizer.set_template("<|header_start|>" if name == "pythonic" else head)
+    guided = tokenizer, Grammars().compile(params, tokenizer, tokenizer.size, frozenset([EOS]))
+    good = head + '{"u": "C"}' + ending
+    assert accepted(guided, good) == (good, True)
+    assert accepted(guided, good.replace('"C"', '"K"')) == (head + '{"u": "', False)
+    assert read_answer([good.replace("<s>", "")], name, STRICT) == ("", [["w", '{"u": "C"}']])
 
 
 def test_tritons_own_clients_get_the_guide_that_the_gateway_sends():

@@ -35,7 +35,7 @@ def start(tmp_path, monkeypatch):
 
         def start():
             process = triton_process.TritonProcess(
-                [], tmp_path, lambda level, _: levels.put(level), labelled=False
+                [], tmp_path, lambda level, _: levels.put(level), several_models=False
             )
             stack.callback(process.stop)
             monkeypatch.setattr("tempfile.tempdir", str(process._scratch))  # where statuses go

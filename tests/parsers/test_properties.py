@@ -18,15 +18,20 @@ from hypothesis import strategies as some
 
 import loraplex_client
 from loraplex import InvalidArgumentError, NotFoundError, Settings
-from loraplex.adapters.cache.resolver import AdapterResolver, first_name
+from loraplex.adapters.cache.resolver import AdapterResolver
 from loraplex.adapters.peft.config import parse_config
 from loraplex.inputs.chunks import pair_chunks
 from loraplex.launch.config_file import read_config_file
 from loraplex.launch.repository import OPTIONS, render_config
 from loraplex.launch.server_options import ServerOptions
+from loraplex.registry.folder import FolderRegistry
+from loraplex.registry.names import first_name
 from loraplex.sampling.params import SamplingParams, parse_sampling
 from loraplex_client.gateway import fields
-from loraplex_client.gateway.tool_calls import CallReader
+from loraplex_client.gateway.answers.syntaxes import SYNTAXES
+from loraplex_client.gateway.anthropic import request as messages
+from loraplex_client.gateway.responses import request as responses
+from tests.support.answers import read_answer
 
 EXAMPLES = int(os.environ.get("LORAPLEX_FUZZ_EXAMPLES", 0))
 bounded = settings(
@@ -67,7 +72,7 @@ def resolver(tmp_path_factory):
     for folder in [*(root / "served" / name for name in NAMES), root / "outside"]:
         folder.mkdir(parents=True)
         (folder / "adapter_config.json").touch()
-    return AdapterResolver(str(root / "served"), [], [])
+    return AdapterResolver(FolderRegistry(root / "served"), [], [])
 
 
 @bounded
@@ -202,8 +207,54 @@ def test_openai_bodies(changes):
     )
 )
 def test_text_with_no_tool_call_is_never_lost(parts):
-    reader = CallReader({"f"}, None)
-    content = (
-        "".join(reader.read(part, last=False)[0] for part in parts) + reader.read("", last=True)[0]
-    )
-    assert reader.num_calls or content == "".join(parts)
+    content, calls = read_answer(parts)
+    assert calls or content == "".join(parts)
+
+
+SCRAPS = [
+    *'{}[]():=,"<> f1',
+    *(
+        "<tool_call>",
+        "</tool_call>",
+        "<function=f>",
+        "</function>",
+        "<parameter=a>",
+        "</parameter>",
+    ),
+    *("[TOOL_CALLS]f[ARGS]", '{"name":"f","arguments":{}}', "<|tool_call>call:f", "<tool_call|>"),
+    *("to=functions.f<|message|>", "<|end|>", "<|tool_call|>", "[f(", "{}", "<arg_key>a</arg_key>"),
+]
+
+
+@bounded
+@given(some.lists(some.sampled_from(SCRAPS), max_size=12))
+def test_calls_do_not_depend_on_where_the_text_is_cut(parts):
+    for name in SYNTAXES:
+        whole = read_answer(["".join(parts)], name)
+        assert read_answer(parts, name) == read_answer("".join(parts), name) == whole
+
+
+PROTOCOL_KEYS = [
+    *("input", "messages", "system", "tools", "tool_choice", "text", "reasoning", "thinking"),
+    *("output_config", "include", "stop_sequences", "instructions", "metadata", "store"),
+]
+ITEM_TYPES = [
+    "message",
+    "function_call",
+    "reasoning",
+    "function",
+    "tool_use",
+    "tool_result",
+    "image",
+]
+ITEM = objects(["type", "role", "content", "name", "source"], JSON | some.sampled_from(ITEM_TYPES))
+
+
+@bounded
+@given(objects(PROTOCOL_KEYS, JSON | ITEM | some.lists(ITEM, max_size=2), size=1))
+def test_responses_and_messages_bodies(changes):
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    with contextlib.suppress(loraplex_client.InvalidArgumentError):
+        assert messages.read_request(fields.Body(chat | changes)).prompts
+    with contextlib.suppress(loraplex_client.InvalidArgumentError):
+        assert responses.read_request(fields.Body({"input": "a"} | changes), [], None).messages

@@ -9,9 +9,9 @@ import httpx
 import openai
 import pytest
 
-from loraplex.adapters.peft import files
 from loraplex.launch.cli import main
 from loraplex.launch.server_options import ServerOptions
+from loraplex.registry import files
 from loraplex_client import InvalidArgumentError
 from loraplex_client.gateway.access import Keys
 from loraplex_client.gateway.options import GatewayOptions
@@ -154,7 +154,8 @@ def test_push_replace_and_remove(guarded, own, capsys):
             ai.completions.create(model="team/new", prompt="a")
     assert main(["adapters", "remove", "team/new", *flags]) == 1
     assert "no adapter 'team/new'" in capsys.readouterr().err
-    assert not list(own.adapters.glob(".*"))
+    assert [path.name for path in own.adapters.glob(".*")] == [".loraplex"]
+    assert not list(own.adapters.glob(".loraplex/**/adapter_*"))
 
 
 def test_a_refused_upload_changes_nothing(guarded, own):
@@ -209,7 +210,7 @@ def test_an_adapter_named_as_the_model_never_gets_the_base_models_answer(guarded
 
 
 def test_an_upload_may_hold_every_file_that_is_served_but_a_pickle():
-    served = (files.CONFIG_FILE, *files.WEIGHTS_FILES, *files.TEXT_FILES)
+    served = (files.CONFIG_FILE, *files.WEIGHTS_FILES, *files.TEXT_FILES, *files.HEAD_FILES)
     assert [name for name in served if not is_uploadable(name)] == ["adapter_model.bin"]
 
 

@@ -203,7 +203,10 @@ def test_tool_calls(ai, stream):
     named = {"type": "function", "function": {"name": "w"}}
     _, [(name, arguments)] = calls_of(ai, stream, tools=TOOLS[:1], tool_choice=named)
     assert (name, arguments) in [("w", {"u": "C"}), ("w", {"u": "F"})]
-    assert calls_of(ai, stream, tool_choice="required") == ("", [("now", {})])
+    assert calls_of(ai, stream, tool_choice="required", parallel_tool_calls=False) == (
+        "",
+        [("now", {})],
+    )
 
     # A random model calls nothing by itself, so `choice` puts each format in its mouth.
     call = '<tool_call>\n{"name": "now", "arguments": {"a": 1}}\n</tool_call>'

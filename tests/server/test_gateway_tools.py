@@ -97,7 +97,7 @@ def test_allowed_tools(ai, ids):
         choice = {"type": "allowed_tools", "allowed_tools": subset}
         return {"tools": [STRICT, NOW], "tool_choice": choice}
 
-    assert answer(ai, False, **allow("required", "w"), temperature=0)[1] == ["w"]
+    assert answer(ai, False, **allow("required", "w"), **saying(ids))[1] == ["w"]
     assert answer(ai, False, **allow("auto", "now"), **saying(ids, CALL))[1] == ["now"]
     assert answer(ai, False, **allow("auto", "w"), **saying(ids, CALL))[:2] == (CALL, [])
 
@@ -105,7 +105,18 @@ def test_allowed_tools(ai, ids):
 def test_a_template_that_shows_no_tools_takes_only_a_forced_call(ai):
     with pytest.raises(openai.BadRequestError, match="tools would be ignored"):
         answer(ai, False, "own/plain", tools=[NOW])
-    assert answer(ai, False, "own/plain", tools=[NOW], tool_choice="required")[1] == ["now"]
+    assert answer(ai, False, "own/plain", tools=[NOW], tool_choice="required", **saying(ids))[
+        1
+    ] == ["now"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_forced_choice_allows_several_calls(ai, stream):
+    never_ends = {"tools": [NOW], "logit_bias": {"1": -100, "2": -100}, "max_tokens": 99}
+    assert len(answer(ai, stream, tool_choice="required", **never_ends)[1]) > 1
+    assert len(answer(ai, stream, tool_choice=NOW, parallel_tool_calls=True, **never_ends)[1]) > 1
+    for asked in ({"tool_choice": NOW}, {"tool_choice": "required", "parallel_tool_calls": False}):
+        assert answer(ai, stream, **asked, **never_ends) == ("", ["now"], "{}", "tool_calls")
 
 
 def test_usage_in_every_chunk(ai):

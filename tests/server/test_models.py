@@ -1,7 +1,9 @@
 """Several base models on one server, split over ranks, loaded and unloaded."""
 
 import asyncio
+import contextlib
 import json
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -266,3 +268,29 @@ def test_the_gateway_tells_the_models_apart(zoo, several):
             digest("prod")
         with pytest.raises(openai.NotFoundError):
             digest("nobody")
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.sweep)]
+)
+def test_a_dead_or_hung_engine_restarts_its_model_alone(zoo, several, number):
+    endless = {"n": 128, "max_tokens": 300, "ignore_eos": True}
+    with several.client(model="gpt-2.0") as client, several.client(model="llama") as other:
+        (victim,), spared = ranks_of(client), ranks_of(other)
+        next(doomed := client.stream([5], **endless))
+        with other.stream([5], "q-v", max_tokens=100, **GREEDY) as unharmed:
+            first = next(unharmed)
+            victim.send_signal(number)
+            with pytest.raises(UnavailableError, match="restarting"):
+                list(doomed)
+            assert sum(len(piece.token_ids) for piece in (first, *unharmed)) == 100
+        with several.openai() as ai:
+            assert ai.completions.create(model="llama/full", prompt=[5], max_tokens=1).choices
+
+        def answer():
+            with contextlib.suppress(UnavailableError):
+                return client.generate([5], "full", max_tokens=3, **GREEDY)
+
+        zoo["gpt2"].judge.check("full", [5], wait_for(answer, 240, 0.3))
+        assert (ranks_of(other), are_gone([victim])) == (spared, True)
+    assert "model gpt-2.0: an engine" in several.log

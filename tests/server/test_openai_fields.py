@@ -45,7 +45,7 @@ SHARED = {
     "stream_options.include_obfuscation": (REFUSED, True, {"stream_options": {}}),
     "temperature": (OBEYED, 0),
     "top_p": (OBEYED, 0.5),
-    "user": (INERT, "u"),
+    "user": (OBEYED, "u"),
 }
 COMPLETION_FIELDS = SHARED | {
     "prompt": (OBEYED, [1, 2]),
@@ -68,7 +68,7 @@ CHAT_FIELDS = SHARED | {
     "prompt_cache_key": (INERT, "k"),
     "prompt_cache_options": (INERT, {"mode": "explicit", "ttl": "30m"}),
     "prompt_cache_retention": (INERT, "24h"),
-    "reasoning_effort": (REFUSED, "high"),
+    "reasoning_effort": (OBEYED, "high"),
     "safety_identifier": (INERT, "s"),
     "service_tier": (INERT, "flex"),
     "store": (INERT, True),
@@ -189,6 +189,8 @@ def test_a_caller_may_send_every_sampling_key_of_the_engine():
     given = {key: [index] for index, key in enumerate(READERS)}
     for key in ("max_tokens", "fill_context", "n", "logprobs", "prompt_logprobs"):
         del given[key]
+    del given["return_prompt_ids"], given["max_values"], given["thinking_budget"]
+    del given["separate_thinking"]
     del given["prompt_name"], given["dimensions"]  # which are for embeddings
     options = fields.read_completion(fields.Body({"prompt": "a"} | given)).options
     assert {key: options[key] for key in given} == given

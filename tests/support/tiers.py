@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_slow(item):
-    starts_processes = {"server", "forked_ranks"} & set(item.fixturenames)
+    starts_processes = {"server", "operated", "forked_ranks"} & set(item.fixturenames)
     if starts_processes or any(map(item.get_closest_marker, [*MARKERS, "install"])):
         return True
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()

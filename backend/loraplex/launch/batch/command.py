@@ -149,7 +149,7 @@ async def _send(http: httpx.AsyncClient, line: Line) -> Json:
             away_since = away_since or time.monotonic()
             if time.monotonic() - away_since > _PATIENCE_SECONDS:
                 raise UnavailableError(
-                    f"the server has not answered for {_PATIENCE_SECONDS} s ({type(error).__name__}). "
+                    f"no answer for {_PATIENCE_SECONDS} s ({type(error).__name__}). "
                     "Run the command again to go on"
                 ) from None
         await asyncio.sleep(wait * random.uniform(1, 1.5))

@@ -75,7 +75,8 @@ GLM = "".join(
     f"<arg_key>{key}</arg_key>\n<arg_value>{x}</arg_value>\n" for key, x in VALUES.items()
 )
 DSML = "".join(
-    f'<|DSML|parameter name="{key}" string="{json.dumps(key in ("zip", "note"))}">{x}</|DSML|parameter>\n'
+    f'<|DSML|parameter name="{key}" string="{json.dumps(key in ("zip", "note"))}">'
+    f"{x}</|DSML|parameter>\n"
     for key, x in VALUES.items()
 )
 LIST = f'[{{"name": "f", "arguments": {JSON}}}, {{"name": "g", "arguments": {{}}}}]'

@@ -46,9 +46,12 @@ class TrainerRoutes:
             raise InvalidArgumentError(
                 f"{shown(name)} was not loaded by a trainer. To replace it, set load_inplace"
             )
-        fill = partial(
-            asyncio.to_thread, sources.copy_from, self._root, path, self._admin.max_upload
-        )
+
+        async def fill(folder: Path) -> None:
+            await asyncio.to_thread(
+                sources.copy_from, self._root, path, self._admin.max_upload, folder
+            )
+
         check = partial(self._admin.check, place)
         verdict = await place.store.push(place.name, fill, check, is_load=True)
         Call.of(request).facts |= {key: verdict[key] for key in ("version", "digest")}

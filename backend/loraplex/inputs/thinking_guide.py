@@ -43,7 +43,7 @@ class ThinkingGuide:
     def allowed(self) -> np.ndarray | None:
         if self._forced:
             return self._only(self._forced[0])
-        own = self._inner and self._inner.allowed
+        own = self._inner.allowed if self._inner else None
         if self._is_answering:
             return own
         if self._splitter.state == "thinking":
@@ -67,7 +67,7 @@ class ThinkingGuide:
         if self._forced:
             self._forced = self._forced[1:]
         elif self._is_held and not self._is_answering and self._splitter.state == "start":
-            own = self._inner and self._inner.allowed
+            own = self._inner.allowed if self._inner else None
             self._is_answering = not self._lead and own is not None and bool(own[token_id])
             self._forced = [] if self._is_answering else self._opening[1:]
         if self._is_answering:

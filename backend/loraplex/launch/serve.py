@@ -122,8 +122,8 @@ def _with_store(model: TritonModel, server: ServerOptions, state: Path) -> Trito
 def _gateway_options(server: ServerOptions, state: Path | None) -> GatewayOptions:
     own = {option.name for option in fields(ServerOptions)}
     shared = {x.name: getattr(server, x.name) for x in fields(GatewayOptions) if x.name in own}
-    urls = {"url": server.url("grpc"), "metrics_url": server.url("metrics")}
-    return GatewayOptions(**shared | urls | {"state": state and str(state)})
+    shared["state"] = str(state) if state else None
+    return GatewayOptions(server.url("grpc"), metrics_url=server.url("metrics"), **shared)
 
 
 def _gateway_plan(models: Sequence[TritonModel], server: ServerOptions, state: Path) -> GatewayPlan:

@@ -94,7 +94,7 @@ class BucketRegistry(Registry):
 
     def targets(self, name: str) -> dict[str, float] | None:
         alias = self._entry(name).alias
-        return alias and alias.targets
+        return alias.targets if alias else None
 
     def set_targets(self, name: str, targets: Mapping[str, float] | None) -> None:
         if targets is None:

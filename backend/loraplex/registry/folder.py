@@ -46,7 +46,7 @@ class FolderRegistry(Registry):
     def find(self, name: str, number: int | None = None) -> Found | None:
         if number is not None:
             version = self.history(name).get(number)
-            return version and Found(self._sealed(name) / version.id, number)
+            return Found(self._sealed(name) / version.id, number) if version else None
         if not is_plain_path(name) or not holds_adapter(place := self.root / to_path(name)):
             return None
         if marker := self._current(name):
@@ -100,7 +100,7 @@ class FolderRegistry(Registry):
 
     def targets(self, name: str) -> dict[str, float] | None:
         alias = self._read(Alias, ALIASES, name, RECORD)
-        return alias and alias.targets
+        return alias.targets if alias else None
 
     def set_targets(self, name: str, targets: Mapping[str, float] | None) -> None:
         path = self.root / ALIASES / to_path(name) / RECORD

@@ -139,7 +139,7 @@ class AdapterResolver:
         """The hidden folder in which an upload waits to become that adapter."""
         if name in self._aliases or name in self.base_names:
             raise InvalidArgumentError(f"{shown(name)} is an alias, which would hide the upload")
-        home = self.registry and self.registry.staging
+        home = self.registry.staging if self.registry else None
         if home is None or not _UPLOAD.fullmatch(upload) or not (home / upload).is_dir():
             raise NotFoundError(f"no upload {shown(upload)}")
         return home / upload

@@ -116,7 +116,8 @@ async def _gateway(
         finally:
             await engines.close()
         return
-    options = client_options(args.url, api_key(args)) | {"verify": httpx.create_ssl_context()}
+    options = client_options(args.url, api_key(args))
+    options["verify"] = httpx.create_ssl_context()  # once, since it is slow
     with reaching(args.url):
         async with httpx.AsyncClient(**options) as http:
             checked(await http.get("/v1/adapters?limit=0"))

@@ -76,10 +76,8 @@ def read_python_calls(text: str) -> list[tuple[str, Any, bool]]:
         tree, calls = Words().visit(ast.parse(text.strip(), mode="eval")).body, []
         for call in tree.elts:
             named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-            (arguments,) = [
-                *map(ast.literal_eval, call.args),
-                *[named] * bool(named or not call.args),
-            ]
+            given = [ast.literal_eval(value) for value in call.args]
+            (arguments,) = [*given, named] if named or not given else given
             calls.append((ast.unparse(call.func), arguments, bool(call.args)))
     except (SyntaxError, AttributeError, TypeError, MemoryError):
         raise ValueError(text) from None

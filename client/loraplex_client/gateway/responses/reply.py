@@ -118,11 +118,8 @@ class ResponseWriter:
                 "name": self._call.text,
                 "arguments": arguments,
             }
-        return (
-            item
-            | {"content": []}
-            | ({"role": "assistant"} if self._kind == "text" else {"summary": []})
-        )
+        own: Json = {"role": "assistant"} if self._kind == "text" else {"summary": []}
+        return item | own | {"content": []}
 
     def _part(self) -> Json:
         part = {"type": _KINDS[self._kind][2], "text": "".join(self._texts)}

@@ -37,7 +37,7 @@ class Objects:
             found = self._quick.get(path)
             if (meta := found.meta)["size"] > MAX_RECORD_BYTES:
                 raise InvalidArgumentError(f"{path} is over {MAX_RECORD_BYTES} bytes")
-            return bytes(found.bytes()), {key: meta[key] for key in ("e_tag", "version")}
+            return bytes(found.bytes()), {x: meta[x] for x in ("e_tag", "version") if meta[x]}
         return None
 
     def replace(self, path: str, data: bytes, tag: Any) -> bool:

@@ -1,5 +1,6 @@
 """Shares go to tenants first, and then to each tenant's adapters."""
 
+import time
 from collections import Counter
 
 import pytest
@@ -15,9 +16,11 @@ def first_to_end(tiny, requests, count):
         for request in requests:
             engine.submit(request)
         loop = engine._loop
-        while len(loop._scheduler.waiting) < len(requests):  # so that none has a head start
+        deadline = time.monotonic() + 60
+        while len(loop._scheduler.held) < len(requests):  # so that none has a head start
             loop._read_inbox(0.01)
             loop._start_samples()
+            assert time.monotonic() < deadline
         ended = []
         while len(ended) < count:
             ended += [update.request for update in engine.step()]
@@ -35,8 +38,8 @@ def ask(adapter, tenant, weight=1.0):
     ("is_named", "weight", "share"), [(False, 1, 0.25), (True, 1, 0.5), (True, 3, 0.75)]
 )
 def test_more_adapters_buy_a_tenant_no_more(tiny, is_named, weight, share):
-    requests = [ask(name, is_named and "big") for name in MANY for _ in range(40)]
-    requests += [ask("q-v", is_named and "small", weight) for _ in range(60)]
+    requests = [ask(name, "big" if is_named else None) for name in MANY for _ in range(40)]
+    requests += [ask("q-v", "small" if is_named else None, weight) for _ in range(60)]
     counts = Counter(request.adapter for request in first_to_end(tiny, requests, 48))
     assert counts["q-v"] / 48 == pytest.approx(share, abs=0.09)
     assert max(counts[name] for name in MANY) - min(counts[name] for name in MANY) <= 2

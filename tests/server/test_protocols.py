@@ -146,7 +146,8 @@ def test_the_agents_sdk_calls_a_tool_in_a_streamed_run(operated):
         async with openai.AsyncOpenAI(
             base_url=f"{operated.gateway}/v1", api_key="all-key", http_client=http
         ) as client:
-            settings = agents.ModelSettings(tool_choice="required", extra_body=BRIEF)
+            extra = BRIEF | {"thinking_token_budget": 2}  # or a random model would think on and on
+            settings = agents.ModelSettings(tool_choice="required", extra_body=extra)
             model = agents.OpenAIResponsesModel("agent", client)
             agent = agents.Agent(
                 "a", instructions="b", model=model, tools=[weather], model_settings=settings

@@ -29,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if argv[:1] == ["tritonserver"]:  # argparse would take Triton's flags for its own
             _tritonserver(argv[1:])
-        args = _parser().parse_args(argv)
+        args = _parse(argv)
         args.run(args)
     except (LoraplexError, loraplex_client.LoraplexError) as error:
         print(f"loraplex: {error}", file=sys.stderr)
@@ -40,6 +40,17 @@ def main(argv: list[str] | None = None) -> int:
         # The reader left, as `head` does. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    # Before Python 3.12.7, argparse finds MODEL only if it directly follows INPUT.
+    if args.run is _batch and not args.model and rest and not rest[0].startswith("-"):
+        args.model = rest.pop(0)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return args
 
 
 def _parser() -> argparse.ArgumentParser:

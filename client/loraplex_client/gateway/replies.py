@@ -116,7 +116,7 @@ class TextReply(Reply):
         text, entries, reason = piece.text, list[Any](piece.logprobs or []), piece.finish_reason
         if self.asked.only_echo:
             text, entries, reason = "", [], "length"
-        if piece.prompt_logprobs:
+        if piece.prompt_logprobs and self._echoes:
             self._prompt_scores[prompt] = piece.prompt_logprobs
         echo, placed = self._echoes[prompt] if self._echoes else Echo("", "", 0), []
         if is_first := index not in self._offsets:

@@ -53,6 +53,7 @@ def read_request(body: Body, earlier: list[Json], previous_id: str | None) -> Re
         "parallel_tool_calls": own["parallel_tool_calls"],
         "response_format": _read_format(Body(own["text"] or {}, "text")),
         "reasoning_effort": reasoning.take("effort", str),
+        "thinking_token_budget": body.take("thinking_token_budget", int),
         "max_tokens": own["max_output_tokens"],
         "logprobs": wants_scores,
         "top_logprobs": own["top_logprobs"] if wants_scores else None,

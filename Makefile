@@ -5,7 +5,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 
 .PHONY: setup demo lint compiled test test-fast test-sweep test-models
-.PHONY: bench bench-adapters bench-admission bench-memory bench-images
+.PHONY: bench bench-production bench-adapters bench-admission bench-memory bench-images
 .PHONY: bench-classifiers bench-hosted bench-quantized bench-gateway bench-operations soak fuzz load-tools
 .PHONY: bench-reuse bench-latency bench-scaling bench-perplexity perf-analyzer install-check gpu-check
 
@@ -74,8 +74,12 @@ bench-gateway: setup
 bench-operations: setup
 	$(BIN)/python -m benchmarks.operations $(ARGS)
 
+bench-production: setup .venv/deploy-tools
+	$(BIN)/python -m benchmarks.production $(ARGS)
+
 soak: setup
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.billing
 
 fuzz: setup
 	LORAPLEX_FUZZ_EXAMPLES=10000 $(BIN)/pytest -n auto tests/parsers

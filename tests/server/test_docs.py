@@ -11,7 +11,8 @@ import pytest
 
 from tests.support.server import LORAPLEX, Server
 
-PAGES = {name: Path(name).read_text() for name in ("README.md", "docs/openai.md", "docs/tasks.md")}
+NAMES = ("README.md", "docs/openai.md", "docs/responses-and-messages.md", "docs/tasks.md")
+PAGES = {name: Path(name).read_text() for name in NAMES}
 COMMANDS = [
     x
     for page in PAGES.values()

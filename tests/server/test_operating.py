@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from itertools import islice
 from types import SimpleNamespace
 
+import httpx
 import openai
 import pytest
 
+from examples.reinforce import train
 from loraplex.launch.cli import main
 from tests.support.judge import TOLERANCE
 from tests.support.server import wait_for
@@ -275,3 +278,15 @@ def test_the_commands_need_only_the_gateways_url_and_a_key(operated, capsys):
     for key, words in (("wrong", "--api-key"), ("acme", "no adapter 'full'")):
         assert command(operated, "generate", "a", "-a", "full", key=key) == 1
         assert words in capsys.readouterr().err
+
+
+def test_the_example_learns_by_reinforcement(operated):
+    def low_ids(answer):
+        return sum(token < 100 for token in answer) / len(answer)
+
+    folder, headers = operated.home / "runs" / "rl", {"authorization": "Bearer admin-key"}
+    with httpx.Client(base_url=operated.gateway, headers=headers, trust_env=False) as http:
+        run = train(http, operated.tiny.model, folder, ["a", "the fox", "one"], low_ids, 0.02)
+        steps = [*islice(run, 12)]
+    assert steps[-1].reward > steps[0].reward + 0.2
+    assert max(step.drift for step in steps) < TOLERANCE

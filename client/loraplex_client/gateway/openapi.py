@@ -54,7 +54,8 @@ _ROUTES = {
     "POST /v1/responses": _Route(
         "Answer in OpenAI's Responses API",
         f"input:sa {_SAMPLING} instructions:s max_output_tokens:i tools:a tool_choice:so text:o "
-        "parallel_tool_calls:b reasoning:o store:b previous_response_id:s metadata:o user:s",
+        "parallel_tool_calls:b reasoning:o store:b previous_response_id:s metadata:o user:s "
+        "thinking_token_budget:i",
         _RESPONSE,
     ),
     "GET /v1/responses/{name}": _Route("Read a stored response", answer=_RESPONSE),

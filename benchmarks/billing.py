@@ -1,4 +1,4 @@
-"""Tenants call, cancel, push and roll back while parts of the server are killed. Is the bill right?"""
+"""Tenants call, cancel, push and roll back amid kills. Is each one's bill right?"""
 
 import argparse
 import asyncio
@@ -128,11 +128,10 @@ def audit(traffic: Traffic, bill: dict[str, Counter[str]], log: dict[str, Any]) 
         written = Counter({x: line.get(x, 1) for x in COUNTS} if "prompt_tokens" in line else {})
         counted[seen.tenant] += own
         logged[seen.tenant] += written
-        if any(seen.began <= end and start <= seen.ended for start, end in traffic.losses):
-            if not line:
-                lost[seen.tenant] += own
-                continue
-        if seen.was_left:  # the tokens that were on their way count too
+        met_kill = any(seen.began <= end and start <= seen.ended for start, end in traffic.losses)
+        if met_kill and not line:
+            lost[seen.tenant] += own
+        elif seen.was_left:  # the tokens that were on their way count too
             assert own <= written, (seen, line)
             assert written["completion_tokens"] <= MAX_TOKENS, line
         else:

@@ -1,4 +1,4 @@
-"""What records, versions, a large bucket and the batch command cost. Name sections to run only them."""
+"""What records, versions, a large bucket and the batch command cost."""
 
 import asyncio
 import contextlib

@@ -10,6 +10,7 @@ import pytest
 
 from loraplex import UnavailableError
 from loraplex.adapters.peft import files
+from loraplex.registry.files import CONFIG_FILE, WEIGHTS_FILES
 from tests.support.engines import greedy, make_engine, step_until
 from tests.support.tiny import Tiny, random_prompt
 
@@ -131,9 +132,9 @@ def digest_of(adapters, source):
     if source is None:
         return ""
     config, weights = (
-        (adapters / source / x).read_bytes() for x in (files.CONFIG_FILE, files.WEIGHTS_FILES[0])
+        (adapters / source / x).read_bytes() for x in (CONFIG_FILE, WEIGHTS_FILES[0])
     )
-    return files.content_digest({files.CONFIG_FILE: config, "weights": weights})
+    return files.content_digest({CONFIG_FILE: config, "weights": weights})
 
 
 @pytest.mark.slow

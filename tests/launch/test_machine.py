@@ -170,4 +170,4 @@ def test_only_an_extra_brings_the_embedded_triton():
     project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
     assert "<" not in project["requires-python"]
     assert not [x for x in project["dependencies"] if "pytriton" in x or "numpy<" in x]
-    assert "loraplex[server]" in project["optional-dependencies"]["dev"]
+    assert "loraplex[server,storage]" in project["optional-dependencies"]["dev"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from loraplex import Settings
-from loraplex.launch import ask, cli, ignored
+from loraplex.launch import cli, ignored, manage
 from loraplex.launch.cli import main
 from loraplex.launch.repository import TritonModel
 from loraplex.launch.server_options import ServerOptions
@@ -118,6 +118,6 @@ def test_so_does_bench(capsys):
 
 @pytest.mark.parametrize("line", ["--url http://there push two", "push two --url http://there"])
 def test_a_push_obeys_flags_on_either_side_of_its_name(monkeypatch, capsys, line):
-    monkeypatch.setattr(ask, "push_adapter", lambda url, *_: {"url": url})
+    monkeypatch.setattr(manage, "push_adapter", lambda url, *_: {"digest": url, "warnings": []})
     assert main(["adapters", "--json", *line.split(), "--admin-key", "k"]) == 0
-    assert json.loads(capsys.readouterr().out) == {"url": "http://there"}
+    assert json.loads(capsys.readouterr().out)["digest"] == "http://there"

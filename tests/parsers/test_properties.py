@@ -92,7 +92,7 @@ def test_sampling_keys(asked):
 def test_an_adapter_id_never_leaves_the_folder(resolver, parts):
     first_name(adapter_id := "".join(parts))
     with contextlib.suppress(InvalidArgumentError, NotFoundError):
-        for name, weight, source in resolver.resolve(adapter_id):
+        for name, weight, source, _ in resolver.resolve(adapter_id):
             assert (name in NAMES, source.parent.name in ("served", "x")) == (True, True)
             assert abs(weight) <= 1e6
 

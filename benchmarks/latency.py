@@ -1,11 +1,14 @@
-"""How long a second start takes, and how far a long prompt holds up the running streams."""
+"""How long a first and a second start take, and how far a long prompt holds up the running streams."""
 
 import asyncio
+import os
 import statistics
 import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
+
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from benchmarks import workload
 from benchmarks.workload import MODEL, NAMES, SAMPLING, fresh_prompt
@@ -50,8 +53,11 @@ async def interrupt(url: str) -> tuple[float, float, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         workload.write_adapters(Path(scratch))
+        # An empty cache of kernels, with the downloaded model still in reach.
+        os.environ |= {"HF_HUB_CACHE": HF_HUB_CACHE, "XDG_CACHE_HOME": f"{scratch}/.cache"}
+        start = time.perf_counter()
         with local_server(MODEL, Path(scratch), "--device=cpu"):
-            pass
+            print(f"\nfirst start: {time.perf_counter() - start:.1f} s")
         start = time.perf_counter()
         with local_server(MODEL, Path(scratch), "--device=cpu") as server:
             print(f"\nsecond start: {time.perf_counter() - start:.1f} s (target: 15)")

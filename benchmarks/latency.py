@@ -1,4 +1,4 @@
-"""How long a first and a second start take, and how far a long prompt holds up the running streams."""
+"""How long a start takes, and how far a long prompt holds up the running streams."""
 
 import asyncio
 import os

@@ -25,7 +25,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, set_seed
 
 BASE, NAME = "HuggingFaceTB/SmolLM2-135M-Instruct", "brief"
-QUESTIONS_PER_STEP, GROUP_SIZE, MAX_TOKENS = 3, 8, 32
+QUESTIONS_PER_STEP, GROUP_SIZE, MAX_TOKENS, BEST_TOKENS = 3, 8, 32, 12
 
 
 class Rollout(NamedTuple):
@@ -43,7 +43,8 @@ class Step(NamedTuple):
 
 
 def brevity(answer: list[int]) -> float:
-    return 1 - len(answer) / MAX_TOKENS
+    """It peaks at one sentence. If shorter were always better, the model would fall silent."""
+    return 1 - abs(len(answer) - BEST_TOKENS) / (MAX_TOKENS - BEST_TOKENS)
 
 
 def publish(http: httpx.Client, model: PeftModel, folder: Path) -> float:
@@ -128,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--url", default="http://127.0.0.1:9000")
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="the server's --load-from")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=16)
     args = parser.parse_args()
     examples = tomllib.loads((Path(__file__).parent / "data" / "answers.toml").read_text())
     questions = [example["question"] for example in examples["example"]]

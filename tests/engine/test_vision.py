@@ -298,3 +298,15 @@ def test_half_precision_stays_close(vision_zoo, dtype):
     theirs, _ = half.score("all", prompt, answer.token_ids, pixel_values=pixels)
     ours = exact.new_tensor(answer.token_logprobs)
     assert (ours - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
+
+
+def test_a_crop_that_the_model_takes_for_padding_is_refused(tiny, tmp_path):
+    shutil.copytree(tiny.model, model := tmp_path / "model")
+    settings = json.loads((model / "processor_config.json").read_text())["image_processor"]
+    edit_json(model / "processor_config.json", image_processor=settings | {"do_normalize": False})
+    half_black = picture(4, (64, 64))
+    half_black.paste(0, (0, 0, 48, 64))
+    with make_engine(TinyVision(model, tiny.adapters, tiny.processor)) as engine:
+        with pytest.raises(InvalidArgumentError, match="placeholders, and the vision tower"):
+            engine.generate([show([half_black], None, 1)])
+        assert len(engine.generate([show([A], None, 3)])[0][0].token_ids) == 3

@@ -17,6 +17,10 @@ from loraplex.multimodal.packed_linears import PackedLinears
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.text.processor import Pixels
 
+# Model types in which no crop of a picture affects another's rows.
+_SEPARATE_CROPS = ("idefics3", "smolvlm")
+_Inputs = Mapping[str, torch.Tensor]
+
 
 @dataclass(frozen=True)
 class TowerEdit:
@@ -63,19 +67,32 @@ class Tower:
     @torch.no_grad()
     def encode(self, pixels: Pixels, terms: Terms, between_layers: Callable[[], None]) -> Encoded:
         """`between_layers` may raise, to stop it."""
-        inputs = {name: self._here(tensor) for name, tensor in pixels.tensors.items()}
         with self._adapted(terms, between_layers):
-            output = self._model.get_image_features(**inputs, return_dict=True)
-        levels = (output.pooler_output, *(output.get("deepstack_features") or ()))
-        rows = torch.cat(
-            [torch.cat([x.reshape(-1, x.shape[-1]) for x in own]) for own in levels], 1
-        )
+            rows = torch.cat([self._embed(part) for part in self._divide(pixels.tensors)])
         if len(rows) != sum(pixels.takes_row):
             raise InvalidArgumentError(
                 f"the processor gave an image {sum(pixels.takes_row)} placeholders, and the "
                 f"vision tower {len(rows)} rows. Check the model's or adapter's processor config"
             )
         return Encoded(pixels.token_ids, rows.cpu(), self._place(pixels))
+
+    def _divide(self, tensors: _Inputs) -> list[_Inputs]:
+        """On the CPU, a crop at a time. The activations of all crops together are so large that
+        malloc maps each one afresh, and the page faults take a seventh of the time."""
+        if self._device.type != "cpu" or self._model.config.model_type not in _SEPARATE_CROPS:
+            return [tensors]
+        (crops,) = tensors["pixel_values"]
+        if not all(crop.any() for crop in crops):  # the model drops those, and fails on no crops
+            return [tensors]
+        return [{name: x[:, i : i + 1] for name, x in tensors.items()} for i in range(len(crops))]
+
+    def _embed(self, tensors: _Inputs) -> torch.Tensor:
+        inputs = {name: self._here(tensor) for name, tensor in tensors.items()}
+        output = self._model.get_image_features(**inputs, return_dict=True)
+        levels = (output.pooler_output, *(output.get("deepstack_features") or ()))
+        return torch.cat(
+            [torch.cat([x.reshape(-1, x.shape[-1]) for x in own]) for own in levels], 1
+        )
 
     def _place(self, pixels: Pixels) -> torch.Tensor | None:
         if not self._vision.has_coordinates:

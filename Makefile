@@ -91,7 +91,7 @@ bench-latency: setup
 	$(BIN)/python -m benchmarks.latency
 
 bench-scaling: setup
-	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 bench-perplexity: setup
 	$(BIN)/python -m benchmarks.perplexity

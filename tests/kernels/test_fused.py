@@ -10,7 +10,7 @@ from loraplex.kernels.probe import TOLERANCE, poisoned_pool, relative_error
 from loraplex.kernels.tiling import LoraWeights, tile_adapter
 
 
-@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("threads", [1, 2, 7, 64])
 @pytest.mark.parametrize("with_base_rows", [False, True])
 def test_cpu_project_is_right_and_ignores_neighbouring_rows(threads, with_base_rows):
     torch.manual_seed(0)

@@ -28,8 +28,8 @@ from loraplex.loading.formats.int8 import W8a8
 from loraplex.loading.nf4 import as_served
 from loraplex.models.choice import read_spec
 from loraplex.models.spec import ModelSpec
+from loraplex.multimodal.cpu_modules import CpuModules
 from loraplex.multimodal.encoder import Encoder
-from loraplex.multimodal.packed_linears import PackedLinears
 from loraplex.multimodal.tower import Tower
 from loraplex.registry.opening import open_registry
 from loraplex.runner import resources
@@ -167,10 +167,10 @@ def _load_tower(plan: RankPlan, checkpoint: Checkpoint, text: TextRules) -> Towe
     use_threads(plan.threads)
     dtype = torch.float32 if plan.device.type == "cpu" else plan.rounding or checkpoint.dtype
     weights = as_served(checkpoint, spec, plan.settings.quantize, plan.device)
-    packer = None
+    on_cpu = None
     if plan.device.type == "cpu" and plan.settings.kernels in ("auto", "cpu"):
-        packer = PackedLinears(W8a8() if plan.settings.quantize == "w8a8" else Dense(plan.rounding))
-    return Tower(vision, weights, plan.device, dtype, plan.rounding, packer)
+        on_cpu = CpuModules(W8a8() if plan.settings.quantize == "w8a8" else Dense(plan.rounding))
+    return Tower(vision, weights, plan.device, dtype, plan.rounding, on_cpu)
 
 
 def _load(plan: RankPlan, folder: Path, checkpoint: Checkpoint) -> ModelRunner:

@@ -13,7 +13,7 @@ from loraplex.kernels.tiling import LoraWeights
 from loraplex.models.protocol import BaseWeights
 from loraplex.models.vision import PREFIX, Vision, build_vision_model
 from loraplex.multimodal.cache import Encoded
-from loraplex.multimodal.packed_linears import PackedLinears
+from loraplex.multimodal.cpu_modules import CpuModules
 from loraplex.runtime.errors import InvalidArgumentError
 from loraplex.text.processor import Pixels
 
@@ -49,7 +49,7 @@ class Tower:
         device: torch.device,
         dtype: torch.dtype,
         rounding: torch.dtype | None,
-        packer: PackedLinears | None = None,
+        on_cpu: CpuModules | None = None,
     ) -> None:
         self._vision, self._device, self._dtype = vision, device, dtype
         if device.type == "cuda" and dtype == torch.float32:
@@ -58,11 +58,13 @@ class Tower:
         for name, own in self._model.state_dict(keep_vars=True).items():
             stored = weights.read(PREFIX + name, *own.shape)
             path, _, part = name.rpartition(".")
-            if packer and part == "weight" and type(self._model.get_submodule(path)) is nn.Linear:
-                packer.rewire(self._model.get_submodule(path), stored)
+            if on_cpu and part == "weight" and type(self._model.get_submodule(path)) is nn.Linear:
+                on_cpu.rewire_linear(self._model.get_submodule(path), stored)
             else:
                 own.data = stored.to(rounding or stored.dtype).to(device, dtype, copy=True)
         self._model.to(device)
+        if on_cpu:
+            on_cpu.rewire_others(self._model)
 
     @torch.no_grad()
     def encode(self, pixels: Pixels, terms: Terms, between_layers: Callable[[], None]) -> Encoded:

@@ -5,10 +5,14 @@ import threading
 import numba
 import numpy as np
 import pytest
+import torch
 
-from loraplex.kernels.cpu import team
+from loraplex.kernels.cpu import rowwise, team
+from loraplex.kernels.cpu.backend import CpuKernels
 from loraplex.kernels.cpu.governor import ThreadGovernor
 from loraplex.kernels.cpu.simd import claim, start
+from loraplex.kernels.layout import SILU, Norm
+from loraplex.kernels.probe import AttentionProbe
 
 STAGES, TASKS = 2000, 5
 
@@ -43,6 +47,33 @@ def test_a_stage_ends_when_its_tasks_are_done_whichever_threads_came(threads, mi
     leader.start()
     leader.join(300)
     assert results == [True]
+
+
+@pytest.mark.parametrize(
+    ("threads", "num_rows", "width", "tasks"),
+    [
+        (64, 32, 14336, 32),  # Llama 3 8B's activation, in decode
+        (16, 32, 4096, 16),  # and its norm
+        (64, 2048, 4096, 128),
+        (64, 4, 576, 1),
+        (2, 32, 576, 2),
+    ],
+)
+def test_rows_are_shared_among_threads_if_they_are_worth_it(threads, num_rows, width, tasks):
+    assert -(-num_rows // rowwise.task_rows.py_func(threads, num_rows, width)) == tasks
+
+
+@pytest.mark.parametrize("threads", [16, 64])
+def test_many_threads_give_the_bits_of_one(threads):
+    x, weight = torch.randn(37, 6000), torch.randn(6000)
+    attention = AttentionProbe([(21, 1), *[(1, 1)] * 16], 16, 8, 128)
+
+    def results(kernels):
+        normed = kernels.add_norm(x.clone(), x, Norm(weight, None, 1e-5))
+        return normed, kernels.activate(x, SILU), attention.run(kernels, torch.float32)
+
+    for many, one in zip(results(CpuKernels(threads)), results(CpuKernels(1)), strict=True):
+        assert torch.equal(many, one)
 
 
 class Machine:

@@ -18,11 +18,11 @@ from loraplex.kernels.cpu.simd import (
     splat,
     store,
 )
-from loraplex.kernels.cpu.team import parallel
+from loraplex.kernels.cpu.team import SIZE, parallel
 from loraplex.kernels.layout import MAX_HEAD_DIM, PAGE_TOKENS
 
-# Tokens in a task. A page's worth, so that threads seldom write keys into the same cache lines.
-_ROWS = PAGE_TOKENS
+# A task with fewer numbers than this is done before another thread could take it.
+_LEAST_WORK = 8192
 
 
 class AddNorm(NamedTuple):
@@ -65,6 +65,12 @@ class RotateAndStore(NamedTuple):
     dim: int
 
 
+@inlined
+def task_rows(threads: int, num_rows: int, width: int) -> int:
+    """At most a page's worth, with which threads seldom write keys into the same cache lines."""
+    return min(PAGE_TOKENS, max(-(-num_rows // threads), -(-_LEAST_WORK // width)))
+
+
 @routine
 def clear(out: Pointer, width: int) -> None:
     for i in range(0, width, LANES):
@@ -100,9 +106,9 @@ def _centre(out: Pointer, x: Pointer, width: int) -> None:
 
 
 @parallel
-def _norm_rows(task: int, num_rows: int, op: AddNorm) -> None:
+def _norm_rows(task: int, rows: int, num_rows: int, op: AddNorm) -> None:
     width = op.width
-    for row in range(task * _ROWS, min(num_rows, (task + 1) * _ROWS)):
+    for row in range(task * rows, min(num_rows, (task + 1) * rows)):
         x, result = op.residual + row * width, op.out + row * width
         if address(op.update):
             add_to(x, op.update + row * width, width)
@@ -116,13 +122,14 @@ def _norm_rows(task: int, num_rows: int, op: AddNorm) -> None:
 
 @inlined
 def add_norm(team: Pointer, step: Step, op: AddNorm) -> None:
-    _norm_rows(team, -(-step.num_rows // _ROWS), (step.num_rows, op))
+    rows = task_rows(team[SIZE], step.num_rows, op.width)
+    _norm_rows(team, -(-step.num_rows // rows), (rows, step.num_rows, op))
 
 
 @parallel
-def _activate_rows(task: int, num_rows: int, op: Activate) -> None:
+def _activate_rows(task: int, rows: int, num_rows: int, op: Activate) -> None:
     width, linear, cubic = op.width, splat(-op.linear), splat(op.cubic)
-    for row in range(task * _ROWS, min(num_rows, (task + 1) * _ROWS)):
+    for row in range(task * rows, min(num_rows, (task + 1) * rows)):
         source, target = op.x + row * width * (1 + op.gated), op.out + row * width
         for i in range(0, width, LANES):
             left = width - i
@@ -135,7 +142,8 @@ def _activate_rows(task: int, num_rows: int, op: Activate) -> None:
 
 @inlined
 def activate(team: Pointer, step: Step, op: Activate) -> None:
-    _activate_rows(team, -(-step.num_rows // _ROWS), (step.num_rows, op))
+    rows = task_rows(team[SIZE], step.num_rows, op.width)
+    _activate_rows(team, -(-step.num_rows // rows), (rows, step.num_rows, op))
 
 
 @routine
@@ -149,10 +157,10 @@ def _rotate(out: Pointer, x: Pointer, angles: Pointer, half: int) -> None:
 
 
 @parallel
-def _rotate_rows(task: int, step: Step, op: RotateAndStore) -> None:
+def _rotate_rows(task: int, rows: int, step: Step, op: RotateAndStore) -> None:
     num_heads, num_kv_heads, dim = op.num_heads, op.num_kv_heads, op.dim
     work, all_heads = scratch(MAX_HEAD_DIM), num_heads + 2 * num_kv_heads
-    for row in range(task * _ROWS, min(step.num_rows, (task + 1) * _ROWS)):
+    for row in range(task * rows, min(step.num_rows, (task + 1) * rows)):
         angles = op.rope + row * dim
         page_id, slot = divmod(step.slots[op.group * step.num_rows + row], PAGE_TOKENS)
         page, itemsize = op.kv + page_id * op.page_bytes, op.itemsize
@@ -174,4 +182,5 @@ def _rotate_rows(task: int, step: Step, op: RotateAndStore) -> None:
 
 @inlined
 def rotate_and_store(team: Pointer, step: Step, op: RotateAndStore) -> None:
-    _rotate_rows(team, -(-step.num_rows // _ROWS), (step, op))
+    rows = task_rows(team[SIZE], step.num_rows, (op.num_heads + 2 * op.num_kv_heads) * op.dim)
+    _rotate_rows(team, -(-step.num_rows // rows), (rows, step, op))

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from loraplex.kernels.layout import DTYPES, GELU, SILU, Linear, Norm
 from loraplex.kernels.probe import TOLERANCE, relative_error
+from loraplex.loading.formats.int8 import Int8, W8a8
 from tests.support.engines import make_kernels
 
 
@@ -45,7 +46,7 @@ def test_activations_equal_torchs(kernels, shape, scale, activation):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("shape", [(1, 1), (50, 37), (333, 130)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (50, 37), (333, 130), (70, 2101)], ids=str)
 def test_cpu_matmul_keeps_stored_weights_and_ignores_neighbouring_rows(dtype, shape):
     kernels = make_kernels("cpu-float32")
     # Some are subnormal in fp16.
@@ -58,6 +59,18 @@ def test_cpu_matmul_keeps_stored_weights_and_ignores_neighbouring_rows(dtype, sh
     for rows in range(1, 30):
         assert torch.equal(kernels.matmul(x[:rows], linear), whole[:rows])
     assert torch.equal(kernels.embed(linear.weight, torch.arange(shape[0])), weight.float())
+
+
+@pytest.mark.parametrize("own", [Int8(), W8a8()], ids=["int8", "w8a8"])
+def test_cpu_matmul_of_a_deep_int8_matrix_ignores_neighbouring_rows(own):
+    torch.manual_seed(0)
+    kernels, x = make_kernels("cpu-float32"), torch.randn(140, 4201)
+    matrix = own.from_dense(torch.randn(70, 4201), kernels.device)
+    linear = own.pack([matrix], kernels)
+    whole = kernels.matmul(x, linear)
+    assert relative_error(whole, x.double() @ own.dequantize(matrix).double().T) <= 2e-4
+    for rows in (1, 2, 3, 9, 32):
+        assert torch.equal(kernels.matmul(x[:rows], linear), whole[:rows])
 
 
 @pytest.mark.parametrize("rows", [1, 2, 11, 140])

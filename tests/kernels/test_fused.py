@@ -10,15 +10,15 @@ from loraplex.kernels.probe import TOLERANCE, poisoned_pool, relative_error
 from loraplex.kernels.tiling import LoraWeights, tile_adapter
 
 
-@pytest.mark.parametrize("threads", [1, 2, 7, 64])
+@pytest.mark.parametrize(("threads", "depth"), [(1, 130), (2, 130), (2, 1100), (7, 130), (64, 130)])
 @pytest.mark.parametrize("with_base_rows", [False, True])
-def test_cpu_project_is_right_and_ignores_neighbouring_rows(threads, with_base_rows):
+def test_cpu_project_is_right_and_ignores_neighbouring_rows(threads, depth, with_base_rows):
     torch.manual_seed(0)
     kernels, page = CpuKernels(threads), PageShape(2, 2, 16, torch.float32)
-    widths, depth = (200, 40, 41), 130
+    widths = (200, 40, 41)
     weight, bias = torch.randn(sum(widths), depth).bfloat16(), torch.randn(sum(widths))
     linear = Linear(kernels.pack(weight), bias, depth, widths, 0)
-    pool, adapters, taken = poisoned_pool(page, 400, kernels.device), [], 0
+    pool, adapters, taken = poisoned_pool(page, 400 * depth // 130, kernels.device), [], 0
     for index in range(20):
         rank, matrix, deltas = (3, 16, 40)[index % 3], weight.double(), {}
         for target, rows in list(enumerate(matrix.split(widths)))[index % 2 :]:

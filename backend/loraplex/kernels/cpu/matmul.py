@@ -24,6 +24,9 @@ _MICRO_ROWS = 8 if LANES == 16 else 6
 BLOCK_ROWS = 16 * _MICRO_ROWS
 # So few rows are bound by memory, which is a quarter quicker when read at several places at once.
 _FEW_ROWS, _STREAMS, _LEAD = 2 if LANES == 16 else 1, 4, 1024
+# A panel is done in pieces of at most so many inputs. A whole one of 8,192, with the next that is
+# being prefetched, would not stay in the L2 cache while the rows pass over it.
+_PIECE = 1024
 _MAX_THREADS = 256
 _HIDDEN_BYTES = 32  # that a turn of the inner loop can prefetch at no cost
 _COUNTER_STRIDE = CACHE_LINE // 8
@@ -150,8 +153,10 @@ def _multiply_share(
     panels, blocks = -(-width // columns), -(-num_rows // BLOCK_ROWS)
     block_rows = -(-num_rows // (blocks * _MICRO_ROWS)) * _MICRO_ROWS
     calls, turn_bytes = block_rows // _MICRO_ROWS, PANEL * _ITEMSIZES[op.dtype]
-    # A panel's microkernel calls each prefetch part of the next panel, which hides the reading.
-    stride, lead = -(-turn_bytes // calls), depth * turn_bytes if calls > 1 else _LEAD
+    pieces = 1 if few else -(-depth // _PIECE)
+    piece, all_calls = -(-depth // (pieces * LANES)) * LANES, panels * pieces * calls
+    # A piece's microkernel calls each prefetch part of the next piece, which hides the reading.
+    stride, sums = -(-turn_bytes // calls), scratch(_SUMS_SIZE)
 
     deltas = _deltas_into(op.deltas, op)
     num_jobs, parts = lora.count_jobs(shares, step, deltas)
@@ -164,23 +169,27 @@ def _multiply_share(
         if item == panels * blocks:
             break
         block, panel = divmod(item, panels)
-        column = panel * columns
-        weights = op.packed + column // PANEL * depth * turn_bytes
-        ahead, last = weights + lead, min(num_rows, (block + 1) * block_rows)
-        for row in range(block * block_rows, last, _MICRO_ROWS):
-            wait, also = _pace_job(job, num_jobs, panels * calls, wait, wanted, depth)
-            out, x = (op.out + (row * width + column), width), (inputs + row * x_stride, x_stride)
+        column, first = panel * columns, block * block_rows
+        count, last = min(columns, width - column), min(num_rows, first + block_rows)
+        for k in range(0, depth, piece):
+            turns = min(piece, depth - k)
+            weights = op.packed + (column // PANEL * depth + k) * turn_bytes
             w = (weights, PANEL, op.dtype, op.scales, column)
-            fetch, count = (ahead, stride, also[0], also[1]), min(columns, width - column)
-            if few:
-                _wide_microkernel(out, x, w, fetch, last - row, depth, count, onto)
-            else:
-                _microkernel(out, x, w, fetch, last - row, depth, count, onto)
-            ahead += stride * depth
-            wait -= 1
-            if job < num_jobs and not wait:
-                turns = depth * panels * calls // num_jobs
-                job = _run_job(job, jobs, parts, step, deltas, wanted, turns)
+            ahead = weights + (_LEAD if few else turns * turn_bytes)
+            for row in range(first, last, _MICRO_ROWS):
+                wait, also = _pace_job(job, num_jobs, all_calls, wait, wanted, turns)
+                y, x = op.out + (row * width + column), (inputs + (row * x_stride + k), x_stride)
+                fetch = (ahead, stride, also[0], also[1])
+                if few:
+                    _wide_microkernel((y, width), x, w, fetch, last - row, turns, count, onto)
+                else:
+                    out = (y, width, sums + (row - first) * PANEL, k > 0, k + turns < depth)
+                    _microkernel(out, x, w, fetch, last - row, turns, count, onto)
+                ahead += stride * turns
+                wait -= 1
+                if job < num_jobs and not wait:
+                    between = turns * all_calls // num_jobs
+                    job = _run_job(job, jobs, parts, step, deltas, wanted, between)
     while job < num_jobs:
         job = _run_job(job, jobs, parts, step, deltas, wanted, 0)
 

@@ -11,7 +11,8 @@ Their arguments are tuples:
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -48,11 +49,19 @@ def product_microkernel(
     It does the first `max_rows` rows and `vectors * LANES` columns, and reads `w` that wide.
     With `panels`, `w` is that many packed panels of two vectors, of which it reads only those
     that `width` reaches. Their bf16 lies interleaved, so one instruction widens a vector.
+
+    With one panel, `out` may end with (room, resumes, pauses), to do the depth in pieces. A call
+    that pauses only leaves its sums in the room for the next, so pieces change no rounding.
     """
 
     def emit(builder: Any, dtype: torch.dtype, num_rows: int, values: list[Any]) -> None:
-        out, x, w, ahead, _, depth, width, accumulate = values
+        out, x, w, ahead, _, depth, width, _ = values
+        out, pieces = (out[:2], out[2:]) if panels else (out, [])
         sums = _zeros(builder, num_rows, vectors)
+        if pieces:
+            with builder.if_then(pieces[1]):
+                for total, place in _in_room(builder, sums, pieces[0]):
+                    builder.store(builder.load(place), total)
         x_rows = [_opaque(builder, row) for row in _row_pointers(builder, x, num_rows)]
         high_half = simd.emit_splat(builder, _opaque(builder, I32(-0x10000)))
         span = 2 if panels else vectors
@@ -101,36 +110,9 @@ def product_microkernel(
                 )
             add(loop.index)
 
-        for row, row_sums in zip(x_rows, sums, strict=True) if dtype == PAIRS else ():
-            integers.emit_to_floats(builder, row_sums, builder.load(builder.gep(row, [depth])))
-        for j in range(0 if dtype.is_floating_point else vectors):
-            at = builder.gep(w[3], [builder.add(w[4], I64(j * LANES))])
-            scales = simd.emit_load(builder, at, builder.sub(width, I64(j * LANES)))
-            for row_sums in sums:
-                builder.store(builder.fmul(builder.load(row_sums[j]), scales), row_sums[j])
-
-        for row_sums in sums if dtype == torch.bfloat16 and not panels else ():
-            for pair in zip(row_sums[::2], row_sums[1::2], strict=True):
-                dealt = [builder.load(total) for total in pair]
-                for total, own in zip(pair, _reorder(builder, dealt, _GATHERED), strict=True):
-                    builder.store(own, total)
-
-        def write(width: Any) -> None:
-            for row, row_sums in zip(_row_pointers(builder, out, num_rows), sums, strict=True):
-                for j, total in enumerate(row_sums):
-                    at = builder.gep(row, [I64(j * LANES)])
-                    count = builder.sub(width, I64(j * LANES))
-                    with builder.if_then(accumulate):
-                        old = simd.emit_load(builder, at, count)
-                        builder.store(builder.fadd(old, builder.load(total)), total)
-                    simd.emit_store(builder, at, builder.load(total), count)
-
-        full = I64(vectors * LANES)
-        with builder.if_else(builder.icmp_signed(">=", width, full), True) as (whole, edge):
-            with whole:
-                write(full)
-            with edge:
-                write(width)
+        with _unless_paused(builder, sums, pieces):
+            is_dealt = dtype == torch.bfloat16 and not panels
+            _emit_results(builder, dtype, sums, x_rows, [out, *values[1:]], is_dealt)
 
     generate = _for_each_case(emit, max_rows, dtypes)
 
@@ -149,6 +131,66 @@ def product_microkernel(
         return types.void(out, x, w, ahead, *[types.int64] * 3, types.boolean), generate
 
     return microkernel
+
+
+def _in_room(builder: Any, sums: list[list[Any]], room: Any) -> list[tuple[Any, Any]]:
+    first = builder.bitcast(room, _VECTORS)
+    return [(total, builder.gep(first, [I64(i)])) for i, total in enumerate(chain(*sums))]
+
+
+@contextmanager
+def _unless_paused(builder: Any, sums: list[list[Any]], pieces: list[Any]) -> Iterator[None]:
+    if not pieces:
+        yield
+        return
+    with builder.if_else(pieces[2]) as (pauses, ends):
+        with pauses:
+            for total, place in _in_room(builder, sums, pieces[0]):
+                builder.store(builder.load(total), place)
+        with ends:
+            yield
+
+
+def _emit_results(
+    builder: Any,
+    dtype: torch.dtype,
+    sums: list[list[Any]],
+    x_rows: list[Any],
+    values: list[Any],
+    is_dealt: bool,
+) -> None:
+    """Scales a product microkernel's sums, puts them in order, and writes them."""
+    out, _, w, _, _, depth, width, accumulate = values
+    for row, row_sums in zip(x_rows, sums, strict=True) if dtype == PAIRS else ():
+        integers.emit_to_floats(builder, row_sums, builder.load(builder.gep(row, [depth])))
+    for j in range(0 if dtype.is_floating_point else len(sums[0])):
+        at = builder.gep(w[3], [builder.add(w[4], I64(j * LANES))])
+        scales = simd.emit_load(builder, at, builder.sub(width, I64(j * LANES)))
+        for row_sums in sums:
+            builder.store(builder.fmul(builder.load(row_sums[j]), scales), row_sums[j])
+
+    for row_sums in sums if is_dealt else ():
+        for pair in zip(row_sums[::2], row_sums[1::2], strict=True):
+            dealt = [builder.load(total) for total in pair]
+            for total, own in zip(pair, _reorder(builder, dealt, _GATHERED), strict=True):
+                builder.store(own, total)
+
+    def write(width: Any) -> None:
+        for row, row_sums in zip(_row_pointers(builder, out, len(sums)), sums, strict=True):
+            for j, total in enumerate(row_sums):
+                at = builder.gep(row, [I64(j * LANES)])
+                count = builder.sub(width, I64(j * LANES))
+                with builder.if_then(accumulate):
+                    old = simd.emit_load(builder, at, count)
+                    builder.store(builder.fadd(old, builder.load(total)), total)
+                simd.emit_store(builder, at, builder.load(total), count)
+
+    full = I64(len(sums[0]) * LANES)
+    with builder.if_else(builder.icmp_signed(">=", width, full), True) as (whole, edge):
+        with whole:
+            write(full)
+        with edge:
+            write(width)
 
 
 def dot_microkernel(max_rows: int, w_rows: int) -> Any:

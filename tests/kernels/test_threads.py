@@ -92,12 +92,12 @@ class Machine:
         return used
 
 
-@pytest.mark.parametrize(("cores", "taken"), [(2, 0), (2, 0.3), (64, 1.5)])
+@pytest.mark.parametrize(("cores", "taken"), [(2, 0), (2, 0.45), (64, 1.5)])
 def test_no_thread_is_given_up_for_light_work(cores, taken):
     assert set(Machine(cores).run(10, taken)) == {cores}
 
 
-@pytest.mark.parametrize(("cores", "taken", "left"), [(2, 0.5, 1), (2, 1.5, 1), (16, 4, 12)])
+@pytest.mark.parametrize(("cores", "taken", "left"), [(2, 0.55, 1), (2, 1.5, 1), (16, 4, 12)])
 def test_threads_are_given_up_while_their_cores_are_taken(cores, taken, left):
     machine = Machine(cores)
     assert machine.run(0.4, taken)[-1] == left

@@ -9,6 +9,8 @@ _WINDOW = 0.3
 # A thread that has half a core is worse than none: whenever it is put aside with a task in hand,
 # the others wait. Waking the threads loses a little of each one's time too.
 _LOST_CORES, _LOST_BY_EACH = 0.35, 0.025
+# Even so, two threads beat one until they lose this much. Sending 32 streams takes up to 0.45.
+_LEAST_LOSS = 0.5
 # Seconds until every thread is tried again. The pause doubles while the cores stay taken.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 4.0
 
@@ -35,7 +37,7 @@ class ThreadGovernor:
         self._seconds = self._lost_seconds = 0.0
 
     def _decide(self, lost_cores: float) -> None:
-        excess = lost_cores - _LOST_CORES - _LOST_BY_EACH * self.threads
+        excess = lost_cores - max(_LEAST_LOSS, _LOST_CORES + _LOST_BY_EACH * self.threads)
         if self.threads == self._most:
             self._retry_at = self._clock() + self._pause
             self._pause = min(2 * self._pause, _LONGEST_PAUSE) if excess > 0 else _FIRST_PAUSE

@@ -46,7 +46,7 @@ def test_activations_equal_torchs(kernels, shape, scale, activation):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("shape", [(1, 1), (50, 37), (333, 130), (70, 2101)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (50, 37), (333, 130), (70, 2101), (250, 2048)], ids=str)
 def test_cpu_matmul_keeps_stored_weights_and_ignores_neighbouring_rows(dtype, shape):
     kernels = make_kernels("cpu-float32")
     # Some are subnormal in fp16.

@@ -110,8 +110,8 @@ class CpuKernels(Kernels):
         out = self._new(len(x), width)
         deltas = self._new(min(len(x), matmul.BLOCK_ROWS), width) if batch else None
         product, codes = _product(out, x, ordered, deltas, linear)
-        if linear.weight.dtype == PAIRS:
-            product = product._replace(rounded=self._new(len(x), (x.shape[1] + 1) // 2 + 1))
+        if not linear.coding and (staged := matmul.staged_width(x.shape[1], linear.weight.dtype)):
+            product = product._replace(staged=self._new(len(x), staged))
         self._launch(product, describe_step(len(x), None, batch, pool), codes)
         return out
 

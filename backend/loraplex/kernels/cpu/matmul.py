@@ -12,10 +12,10 @@ from torch.nn import functional
 from loraplex.kernels.cpu import integers, lora, prefetching
 from loraplex.kernels.cpu.compiler import inlined, routine
 from loraplex.kernels.cpu.decoding import PANEL, Codes, decoding_microkernel
-from loraplex.kernels.cpu.microkernels import CACHE_LINE, WEIGHT_DTYPES, product_microkernel
+from loraplex.kernels.cpu.microkernels import CACHE_LINE, PAIRS, WEIGHT_DTYPES, product_microkernel
 from loraplex.kernels.cpu.operands import Address, Floats, Step
 from loraplex.kernels.cpu.rowwise import add_to, clear
-from loraplex.kernels.cpu.simd import LANES, Pointer, address, claim, scratch, table_at
+from loraplex.kernels.cpu.simd import LANES, Pointer, address, claim, load, scratch, store, table_at
 from loraplex.kernels.cpu.team import SIZE, parallel
 
 # On AVX-512, 8 x 3, 11 x 2 and 6 x 4 measured up to a tenth slower.
@@ -27,6 +27,9 @@ _FEW_ROWS, _STREAMS, _LEAD = 2 if LANES == 16 else 1, 4, 1024
 # A panel is done in pieces of at most so many inputs. A whole one of 8,192, with the next that is
 # being prefetched, would not stay in the L2 cache while the rows pass over it.
 _PIECE = 1024
+# Rows of x whose length is a multiple of this all fall in the same sets of the L1 cache, and push
+# each other out. So they are copied a cache line apart, if the product has enough outputs to pay.
+_ALIASED, _SPACE, _WORTH_SPACING = 1024, CACHE_LINE // 4, 2**16
 _MAX_THREADS = 256
 _HIDDEN_BYTES = 32  # that a turn of the inner loop can prefetch at no cost
 _COUNTER_STRIDE = CACHE_LINE // 8
@@ -35,7 +38,7 @@ _WANTED_SIZE = 2 * prefetching.SIZE
 # Quantised weights are decoded for this many inputs at a time, which stay in the L1 cache.
 _CHUNK = 192
 _DECODED_SIZE, _SUMS_SIZE = _CHUNK * PANEL, BLOCK_ROWS * PANEL
-_FP32 = WEIGHT_DTYPES.index(torch.float32)
+_FP32, _PAIRS = WEIGHT_DTYPES.index(torch.float32), WEIGHT_DTYPES.index(PAIRS)
 _ITEMSIZES = tuple(dtype.itemsize for dtype in WEIGHT_DTYPES)
 
 _microkernel = product_microkernel(_MICRO_ROWS, 2, WEIGHT_DTYPES, panels=1)
@@ -54,7 +57,7 @@ class Product(NamedTuple):
     packed: Address
     dtype: int  # indexes WEIGHT_DTYPES
     scales: Floats
-    rounded: Floats  # room for the inputs as whole numbers, if the weights are PAIRS
+    staged: Floats  # room for another form of the inputs, if `staged_width` asks for any
     bias: Floats
     deltas: Floats  # room for BLOCK_ROWS rows of the result, or none to leave the adapters out
     first_target: int
@@ -76,6 +79,27 @@ def unpack_rows(packed: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     if packed.dtype == torch.bfloat16:
         places = places % LANES * 2 + places // LANES
     return packed[rows // PANEL, :, places]
+
+
+def staged_width(depth: int, dtype: torch.dtype) -> int:
+    """Of a row of the inputs as they are multiplied, or 0 if they are read in place."""
+    if dtype == PAIRS:
+        return (depth + 1) // 2 + 1
+    return 0 if depth % _ALIASED else depth + _SPACE
+
+
+@inlined
+def _is_spaced(step: Step, op: Product) -> bool:
+    is_large = step.num_rows * op.width >= _WORTH_SPACING
+    return is_large and address(op.staged) != 0 and op.dtype != _PAIRS
+
+
+@parallel
+def _space_rows(task: int, tasks: int, num_rows: int, op: Product) -> None:
+    for row in range(num_rows * task // tasks, num_rows * (task + 1) // tasks):
+        source, target = op.x + row * op.depth, op.staged + row * (op.depth + _SPACE)
+        for i in range(0, op.depth, LANES):
+            store(target + i, load(source + i, LANES), LANES)
 
 
 @inlined
@@ -145,9 +169,11 @@ def _multiply_share(
 ) -> None:
     """`beside` also makes the deltas, in their own room. `onto` adds to what `out` holds."""
     inputs, depth, x_stride, width, num_rows = op.x, op.depth, op.depth, op.width, step.num_rows
-    if address(op.rounded):
+    if op.dtype == _PAIRS:
         depth = (depth + 1) // 2
-        inputs, x_stride = op.rounded, depth + 1
+        inputs, x_stride = op.staged, depth + 1
+    elif _is_spaced(step, op):
+        inputs, x_stride = op.staged, depth + _SPACE
     own, few = -(-width // (PANEL * shares)), num_rows <= _FEW_ROWS
     columns = PANEL * -(-own // -(-own // _STREAMS)) if few else PANEL
     panels, blocks = -(-width // columns), -(-num_rows // BLOCK_ROWS)
@@ -272,8 +298,10 @@ def multiply(team: Pointer, step: Step, op: Product, codes: Codes) -> None:
         lora.add_deltas(team, step, _deltas_into(op.out, op), True)
 
     tasks = min(team[SIZE], -(-step.num_rows // _MICRO_ROWS))
-    if address(op.rounded):
-        integers.round_rows(team, tasks, (tasks, step.num_rows, op.rounded, op.x, op.depth))
+    if op.dtype == _PAIRS:
+        integers.round_rows(team, tasks, (tasks, step.num_rows, op.staged, op.x, op.depth))
+    elif _is_spaced(step, op):
+        _space_rows(team, tasks, (tasks, step.num_rows, op))
     shares, counters = min(team[SIZE], _MAX_THREADS), table_at(address(scratch(_COUNTERS_SIZE)))
     for share in range(shares + 1):
         counters[share * _COUNTER_STRIDE] = 0

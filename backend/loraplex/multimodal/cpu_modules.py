@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import nn
 from transformers import activations
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from loraplex.kernels.cpu import program
 from loraplex.kernels.cpu.backend import CpuKernels
@@ -41,7 +41,7 @@ class CpuModules:
         for module in model.modules():
             if activation := _ACTIVATIONS.get(type(module)):
                 module.forward = partial(self._activate, activation)
-            elif isinstance(module, GradientCheckpointingLayer):
+            elif isinstance(module, transformers.GradientCheckpointingLayer):
                 module.register_forward_pre_hook(_by_rows)
 
     def rewire_linear(self, module: Any, weight: torch.Tensor) -> None:

@@ -1,10 +1,11 @@
 """Mistral 3's processor, since transformers' own cannot be imported without torchvision."""
 
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import ProcessorMixin
+import transformers
 
 
 @dataclass
@@ -20,7 +21,10 @@ class PixtralProcessor:
     image_break_token: str = "[IMG_BREAK]"
     image_end_token: str = "[IMG_END]"
 
-    get_processor_dict = ProcessorMixin.get_processor_dict
+    @staticmethod
+    def get_processor_dict(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+        # Named only here, since it takes seconds to import and a text model does without it.
+        return transformers.ProcessorMixin.get_processor_dict(folder)
 
     @staticmethod
     def get_attributes() -> list[str]:

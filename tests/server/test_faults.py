@@ -80,7 +80,7 @@ def check_service(server, tiny):
         (0, signal.SIGKILL, "an engine process died"),
         (0, signal.SIGSTOP, "an engine is hung"),
         (1, signal.SIGKILL, "rank 1 died"),
-        (1, signal.SIGSTOP, "an engine is hung"),
+        pytest.param(1, signal.SIGSTOP, "an engine is hung", marks=pytest.mark.sweep),
     ],
     ids=["dead engine", "hung engine", "dead rank", "hung rank"],
 )

@@ -121,8 +121,8 @@ def test_the_generate_command(seer, server, tmp_path, capsys):
     assert "takes no images" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("counts", [(1, 2), pytest.param((2, 1), marks=pytest.mark.sweep)], ids=str)
-def test_smolvlm(tmp_path, counts):
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.sweep)])
+def test_smolvlm(tmp_path, count):
     """With its pictures scaled to 512 pixels rather than 2,048, for 1 crop rather than 13."""
     (model := tmp_path / "model").mkdir()
     for file in locate_model("HuggingFaceTB/SmolVLM-256M-Instruct").glob("*.*"):
@@ -144,9 +144,7 @@ def test_smolvlm(tmp_path, counts):
     with Server.serve(tiny) as server, server.client() as grpc, server.client("http") as http:
         assert "red" in grpc.generate(chat(red), temperature=0).text.lower()
         assert "blue" in http.generate(chat(blue), temperature=0).text.lower()
-        cases = [
-            (name, chat(*[red, A][-n:])) for name, n in zip((None, "all"), counts, strict=True)
-        ]
+        cases = [(name, chat(*[red, A][-count:])) for name in (None, "all")]
         answers = [
             [c.generate(m, name, cache_salt=f"{i} {id(c)}", **SHORT) for c in (grpc, http)]
             for i, (name, m) in enumerate(cases)

@@ -195,6 +195,7 @@ def test_arrivals_are_held_until_enough_wait_and_can_be_cancelled(several):
     asyncio.run(run())
 
 
+@pytest.mark.parametrize("scheme", ["grpc", pytest.param("http", marks=pytest.mark.sweep)])
 def test_models_come_and_go_while_another_serves(zoo, several, scheme):
     done, tiny = threading.Event(), zoo["llama"]
 

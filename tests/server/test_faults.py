@@ -32,7 +32,8 @@ IMPATIENT = [sys.executable, "-m", impatient.__name__]
 
 def shared(tiny, *flags):
     flags = [*SLOW, "--step-timeout=4", "--drain-seconds=300", *flags]
-    return reusable(lambda: Server.serve(tiny, *flags, program=IMPATIENT))
+    # In the tests' own group, a paused `serve` would get SIGHUP if their shell ended meanwhile.
+    return reusable(lambda: Server.serve(tiny, *flags, program=IMPATIENT, process_group=0))
 
 
 @pytest.fixture(scope="module")

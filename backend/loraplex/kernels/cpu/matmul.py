@@ -163,6 +163,13 @@ def _pace_job(
     return wait, also
 
 
+@inlined
+def _rows_of_call(left: int) -> int:
+    """One or two rows take as long as four, since each sum waits for its last product. So the call
+    before them leaves two of its own."""
+    return _MICRO_ROWS - 2 if 0 < left - _MICRO_ROWS <= 2 else min(left, _MICRO_ROWS)
+
+
 @parallel
 def _multiply_share(
     share: int, shares: int, counters: Pointer, step: Step, op: Product, beside: bool, onto: bool
@@ -202,17 +209,18 @@ def _multiply_share(
             weights = op.packed + (column // PANEL * depth + k) * turn_bytes
             w = (weights, PANEL, op.dtype, op.scales, column)
             ahead = weights + (_LEAD if few else turns * turn_bytes)
-            for row in range(first, last, _MICRO_ROWS):
+            row = first
+            while row < last:
+                rows = _rows_of_call(last - row)
                 wait, also = _pace_job(job, num_jobs, all_calls, wait, wanted, turns)
                 y, x = op.out + (row * width + column), (inputs + (row * x_stride + k), x_stride)
                 fetch = (ahead, stride, also[0], also[1])
                 if few:
-                    _wide_microkernel((y, width), x, w, fetch, last - row, turns, count, onto)
+                    _wide_microkernel((y, width), x, w, fetch, rows, turns, count, onto)
                 else:
                     out = (y, width, sums + (row - first) * PANEL, k > 0, k + turns < depth)
-                    _microkernel(out, x, w, fetch, last - row, turns, count, onto)
-                ahead += stride * turns
-                wait -= 1
+                    _microkernel(out, x, w, fetch, rows, turns, count, onto)
+                ahead, row, wait = ahead + stride * turns, row + rows, wait - 1
                 if job < num_jobs and not wait:
                     between = turns * all_calls // num_jobs
                     job = _run_job(job, jobs, parts, step, deltas, wanted, between)

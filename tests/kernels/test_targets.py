@@ -65,3 +65,16 @@ def test_cpu_kernels_on_narrower_vectors(cpu, optimised, tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-k", "cpu", "-p", "no:cacheprovider", *files]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
+@pytest.mark.parametrize(
+    ("cpu", "features"),
+    [("icelake-server", "+avx512f,+avx512bw,+avx512vnni"), ("alderlake", "+avx,+avx2,+avxvnni")],
+)
+def test_a_product_of_integers_is_one_instruction_with_vnni(cpu, features):
+    env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-m", "tests.support.assemble_products", "8"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert re.findall(r"vpdpwssd|vpmaddwd", done.stdout) == ["vpdpwssd"] * 8

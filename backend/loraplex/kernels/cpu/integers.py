@@ -21,6 +21,7 @@ from loraplex.kernels.cpu.team import parallel
 _INTS, _SHORTS = ir.VectorType(I32, LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
 _INSTRUCTIONS = {16: ("+avx512bw", "avx512.pmaddw.d.512"), 8: ("+avx2", "avx2.pmadd.wd")}
 _FEATURE, _INSTRUCTION = _INSTRUCTIONS.get(LANES, ("+sse2", "sse2.pmadd.wd"))
+_HAS_VNNI = {16: "+avx512vnni", 8: "+avxvnni"}.get(LANES) in simd.FEATURES
 _LARGEST_INPUT = 32000.0
 # Rounding adds at most a half to each input, so with weights up to 127 no sum reaches 2 ** 31.
 _LARGEST_TOTAL = 16e6
@@ -63,7 +64,14 @@ def emit_weight_pairs(builder: Any, address: Any, turn: Any) -> list[Any]:
 
 
 def emit_add_pairs(builder: Any, total: Any, inputs: Any, weights: Any) -> None:
-    """`total` and `inputs` are typed as floats. LLVM joins the two steps where there is VNNI."""
+    """`total` and `inputs` are typed as floats."""
+    cell = builder.bitcast(total, _INTS.as_pointer())
+    if _HAS_VNNI:
+        # No sum saturates. But for Intel, LLVM splits the plain form into two slower instructions.
+        name = f"llvm.x86.avx512.vpdpwssds.{32 * LANES}"
+        factors = (builder.bitcast(factor, _INTS) for factor in (inputs, weights))
+        builder.store(simd.emit_call(builder, name, _INTS, builder.load(cell), *factors), cell)
+        return
     inputs = builder.bitcast(inputs, _SHORTS)
     if _FEATURE in simd.FEATURES:
         sums = simd.emit_call(builder, f"llvm.x86.{_INSTRUCTION}", _INTS, inputs, weights)
@@ -72,7 +80,6 @@ def emit_add_pairs(builder: Any, total: Any, inputs: Any, weights: Any) -> None:
         products = builder.mul(builder.sext(inputs, wide), builder.sext(weights, wide))
         orders = (_INTS(list(range(i, 2 * LANES, 2))) for i in range(2))
         sums = builder.add(*(builder.shuffle_vector(products, products, own) for own in orders))
-    cell = builder.bitcast(total, _INTS.as_pointer())
     sums = builder.add(builder.load(cell), sums)
     if _FEATURE in simd.FEATURES:  # or LLVM regroups the sums of several turns, and spills them
         sums = builder.asm(ir.FunctionType(_INTS, [_INTS]), "", "=v,0", [sums], False)

@@ -38,7 +38,9 @@ def measure() -> Rates:
     return Rates(flops, data.nbytes / min(_seconds(way, 5) for way in ways))
 
 
-def limits(spec: ModelSpec, rates: Rates, prompt_tokens: int = PROMPT_TOKENS) -> dict[str, float]:
+def limits(
+    spec: ModelSpec, rates: Rates, prompt_tokens: int = PROMPT_TOKENS, new_tokens: int = NEW_TOKENS
+) -> dict[str, float]:
     """Output tokens each second, for fp32 arithmetic on 16-bit weights. A full batch is bound by
     its matmuls, and one request by the bytes that a step reads."""
     layers = spec.projection_size
@@ -46,8 +48,8 @@ def limits(spec: ModelSpec, rates: Rates, prompt_tokens: int = PROMPT_TOKENS) ->
     head = spec.vocab_size * spec.hidden_size
 
     def by_arithmetic(each_token: int) -> float:
-        products = (prompt_tokens + NEW_TOKENS - 1) * each_token + NEW_TOKENS * head
-        return NEW_TOKENS * rates.flops / (2 * products)
+        products = (prompt_tokens + new_tokens - 1) * each_token + new_tokens * head
+        return new_tokens * rates.flops / (2 * products)
 
     return {
         "base": by_arithmetic(layers),

@@ -5,9 +5,8 @@ import torch
 import transformers
 
 from loraplex import InvalidArgumentError
-from loraplex.kernels.probe import relative_error
-from loraplex.loading.formats.int8 import Int8, W8a8
-from tests.support.engines import DEVICE, check_staggered, greedy, make_engine, make_kernels
+from loraplex.loading.formats.int8 import Int8
+from tests.support.engines import DEVICE, check_staggered, greedy, make_engine
 from tests.support.judge import Judge
 from tests.support.tiny import random_prompt
 
@@ -61,19 +60,6 @@ def test_an_adapters_own_head_is_not_rounded(variants, tmp_path):
 def test_a_row_of_zeros_stays_zeros():
     whole, scales = Int8().from_dense(torch.tensor([[0.0, 0.0], [-2.0, 0.5]]), torch.device("cpu"))
     assert (whole.tolist(), scales.tolist()) == ([[0, 0], [-127, 32]], [0, pytest.approx(2 / 127)])
-
-
-@pytest.mark.parametrize("depth", [1, 75, 30001])
-def test_whole_number_products_neither_overflow_nor_hide_a_fault(depth):
-    kernels, own = make_kernels("cpu-float32"), W8a8()
-    matrix = own.from_dense(torch.cat([torch.ones(1, depth), torch.randn(20, depth)]), "cpu")
-    x = torch.randn(13, depth) * torch.logspace(-20, 20, 13)[:, None]
-    x[0], x[1], x[2, 0], x[3, -1], x[4, 0] = 3, 0, torch.nan, torch.inf, 1e4 * x[4, 0]
-    actual, expected = kernels.matmul(x, own.pack([matrix], kernels)), x @ own.dequantize(matrix).T
-    assert not actual[1].any()
-    assert not actual[2:4].isfinite().any()
-    for row in (0, *range(4, 13)):
-        assert relative_error(actual[row], expected[row]) < (1e-4 if depth < 100 else 5e-3)
 
 
 def test_w8a8_needs_the_cpu_kernels(tiny):

@@ -73,6 +73,20 @@ def test_cpu_matmul_of_a_deep_int8_matrix_ignores_neighbouring_rows(own):
         assert torch.equal(kernels.matmul(x[:rows], linear), whole[:rows])
 
 
+@pytest.mark.parametrize("depth", [1, 75, 30001])
+def test_cpu_whole_number_products_neither_overflow_nor_hide_a_fault(depth):
+    torch.manual_seed(0)
+    kernels, own = make_kernels("cpu-float32"), W8a8()
+    matrix = own.from_dense(torch.cat([torch.ones(1, depth), torch.randn(20, depth)]), "cpu")
+    x = torch.randn(13, depth) * torch.logspace(-20, 20, 13)[:, None]
+    x[0], x[1], x[2, 0], x[3, -1], x[4, 0] = 3, 0, torch.nan, torch.inf, 1e4 * x[4, 0]
+    actual, expected = kernels.matmul(x, own.pack([matrix], kernels)), x @ own.dequantize(matrix).T
+    assert not actual[1].any()
+    assert not actual[2:4].isfinite().any()
+    for row in (0, *range(4, 13)):
+        assert relative_error(actual[row], expected[row]) < (1e-4 if depth < 100 else 5e-3)
+
+
 @pytest.mark.parametrize("rows", [1, 2, 11, 140])
 def test_int8_matmul(kernels, rows):
     whole, scales = torch.randint(-127, 128, (333, 130), dtype=torch.int8), torch.rand(333) / 100

@@ -13,10 +13,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from numba.core import codegen
 
 # In KiB. For sm_80 it is an A10's, the least among the GPUs that run that code.
 SHARED_MEMORY = {"80": 99, "90": 227, "100": 227, "gfx942": 64}
-CPU_FEATURES = {"x86-64": "+sse2", "haswell": "+avx,+avx2,+fma,+f16c"}
+CPU_FEATURES = {
+    "x86-64": "+sse2",
+    "haswell": "+avx,+avx2,+fma,+f16c",
+    "alderlake": "+avx,+avx2,+fma,+f16c,+avxvnni",
+}
 PRODUCTS = ("_shrink", "_expand", "_attend", "_multiply")
 
 pytestmark = pytest.mark.slow
@@ -49,12 +54,12 @@ def test_every_gpu_kernel_compiles(arch, dtype):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
 @pytest.mark.parametrize(
-    ("cpu", "optimised"), [("haswell", False), sweep("haswell", True), sweep("x86-64", True)]
+    ("cpu", "optimised"), [("haswell", False), *(sweep(cpu, True) for cpu in CPU_FEATURES)]
 )
 def test_cpu_kernels_on_narrower_vectors(cpu, optimised, tmp_path):
     features = CPU_FEATURES[cpu]
-    if "avx2" in features and "avx2" not in Path("/proc/cpuinfo").read_text():
-        pytest.skip("this CPU has no AVX2")
+    if missing := set(features.split(",")) - set(codegen.get_host_cpu_features().split(",")):
+        pytest.skip(f"this CPU lacks {sorted(missing)}")
     env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     if not optimised:
         # It compiles in a fifth of the time. Numba's cache ignores the level, so it gets its own.

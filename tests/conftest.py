@@ -43,6 +43,12 @@ def _prepare_kernels():
         speed_up()
 
 
+@pytest.fixture(autouse=True)
+def _seed():
+    """Otherwise a test's random tensors depend on which tests its process ran before."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     from tests.support.tiny import Zoo

@@ -63,7 +63,6 @@ def test_cpu_matmul_keeps_stored_weights_and_ignores_neighbouring_rows(dtype, sh
 
 @pytest.mark.parametrize("own", [Int8(), W8a8()], ids=["int8", "w8a8"])
 def test_cpu_matmul_of_a_deep_int8_matrix_ignores_neighbouring_rows(own):
-    torch.manual_seed(0)
     kernels, x = make_kernels("cpu-float32"), torch.randn(140, 4201)
     matrix = own.from_dense(torch.randn(70, 4201), kernels.device)
     linear = own.pack([matrix], kernels)
@@ -75,11 +74,12 @@ def test_cpu_matmul_of_a_deep_int8_matrix_ignores_neighbouring_rows(own):
 
 @pytest.mark.parametrize("depth", [1, 75, 30001])
 def test_cpu_whole_number_products_neither_overflow_nor_hide_a_fault(depth):
-    torch.manual_seed(0)
     kernels, own = make_kernels("cpu-float32"), W8a8()
     matrix = own.from_dense(torch.cat([torch.ones(1, depth), torch.randn(20, depth)]), "cpu")
     x = torch.randn(13, depth) * torch.logspace(-20, 20, 13)[:, None]
-    x[0], x[1], x[2, 0], x[3, -1], x[4, 0] = 3, 0, torch.nan, torch.inf, 1e4 * x[4, 0]
+    x[0], x[1], x[2, 0], x[3, -1] = 3, 0, torch.nan, torch.inf
+    # Beside this outlier, 16 bits hold the other inputs exactly and 8 would lose them all.
+    x[4], x[4, 0] = torch.randint(-100, 100, (depth,)), 32000
     actual, expected = kernels.matmul(x, own.pack([matrix], kernels)), x @ own.dequantize(matrix).T
     assert not actual[1].any()
     assert not actual[2:4].isfinite().any()

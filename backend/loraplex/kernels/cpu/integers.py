@@ -2,7 +2,7 @@
 
 One instruction multiplies pairs of int16 and adds each pair: VNNI's, or else SSE2's and its wider
 forms. Before VNNI, the 8-bit instruction is no quicker and saturates. So inputs keep 16 bits, with
-one scale for each row, and a language model's few huge inputs cost the others no precision.
+one scale for each row, and a language model's few huge inputs cost the rest little precision.
 """
 
 from collections.abc import Sequence

@@ -38,6 +38,11 @@ def measure() -> Rates:
     return Rates(flops, data.nbytes / min(_seconds(way, 5) for way in ways))
 
 
+def best(probes: list[Rates]) -> Rates:
+    """The probe moves by a quarter between runs, so take each rate's best."""
+    return Rates(max(own.flops for own in probes), max(own.bandwidth for own in probes))
+
+
 def limits(
     spec: ModelSpec, rates: Rates, prompt_tokens: int = PROMPT_TOKENS, new_tokens: int = NEW_TOKENS
 ) -> dict[str, float]:

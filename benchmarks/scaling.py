@@ -53,6 +53,7 @@ def measure(name: str, rounds: int) -> None:
                 timer(serve(stack, case.model, folder, "--quantize=w8a8")),
                 MIXES["distinct"],
             )
+            # In this order, each mix runs near the one that it is set against.
             for label, (mix, keys, stream) in reversed(workload.TRAFFIC.items()):
                 runs[label] = timer(url, keys=keys, stream=stream), mix
             runs["single"] = timer(url), MIXES["single"]
@@ -62,7 +63,7 @@ def measure(name: str, rounds: int) -> None:
                 speeds[label].append(own(mix, case.new_tokens))
                 print(f"{name}, {label}: {speeds[label][-1]:.1f} tokens/s", flush=True)
             rates.append(machine.measure())
-    report(name, speeds, machine.Rates(*map(max, *rates)))
+    report(name, speeds, machine.best(rates))
 
 
 def report(name: str, speeds: dict[str, list[float]], best: machine.Rates) -> None:

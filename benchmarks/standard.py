@@ -66,8 +66,7 @@ def measure(timers: dict[str, Timer], own_url: str, rounds: int) -> Speeds:
             for mix, (adapters, keys, stream) in workload.TRAFFIC.items() if name == OURS else ():
                 timer = workload.loraplex_timer(own_url, keys=keys, stream=stream)
                 runs[name][mix].append(timer(adapters))
-    # The probe moves by a quarter between runs, so take its best, before and after the load.
-    best = machine.Rates(*map(max, zip(*rates, machine.measure(), strict=True)))
+    best = machine.best([*rates, machine.measure()])
     print(f"\nsgemm: {best.flops / 1e9:.0f} GFLOP/s. Reading: {best.bandwidth / 1e9:.0f} GB/s")
     speeds = {
         name: {mix: statistics.median(own) for mix, own in runs[name].items()} for name in timers

@@ -47,7 +47,6 @@ def draw(**keys):
     ids=str,
 )
 def test_cuts_keep_the_tokens_that_transformers_keeps(keys, either_search):
-    torch.manual_seed(0)
     # From flat to peaked.
     logits = torch.randn(4, 5000) * torch.tensor([[0.1], [1], [3], [8]])
     logits[:, ::7] = -torch.inf
@@ -139,7 +138,6 @@ def test_penalties_read_each_token_a_bounded_number_of_times():
 
 @pytest.mark.parametrize("top_p", [1e-9, 0.5, 0.9, 1])
 def test_the_cpu_kernel_draws_the_token_that_torch_does(top_p, monkeypatch):
-    torch.manual_seed(0)
     logits = torch.randn(200, 1003) * torch.tensor([0.1, 1, 3, 8]).repeat(50)[:, None]
     logits[:, ::7], logits[::2, 100:200] = -torch.inf, logits[::2, 101:102]  # and ties
     params = SamplingParams(temperature=0.8, top_p=top_p)

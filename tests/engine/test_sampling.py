@@ -38,7 +38,6 @@ def tokens(engine, **sampling):
     ids=str,
 )
 def test_draws_follow_transformers_distribution(keys):
-    torch.manual_seed(0)
     logits, params, count = 2 * torch.randn(1, 1000), SamplingParams(**keys), 6000
     expected = logits / params.temperature
     for value, warper in [

@@ -39,7 +39,6 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_product_equals_that_of_the_widened_matrix(kernels, case):
-    torch.manual_seed(0)
     matrix = CASES[case]()
     linear = pack_coded([matrix], kernels)
     for rows in (1, 2, 40) if kernels.name == "triton" else (1, 2, 3, 40, 150):
@@ -51,7 +50,6 @@ def test_a_product_equals_that_of_the_widened_matrix(kernels, case):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rounding", [None, *DTYPES[1:]], ids=str)
 def test_the_cpu_widens_each_weight_exactly(dtype, rounding):
-    torch.manual_seed(0)
     kernels, matrix = make_kernels("cpu-float32"), draw(Code.NIBBLE, rounding=rounding)
     scales = (1 + matrix.scales).to(dtype)  # which keeps them above fp16's subnormal numbers
     matrix = replace(matrix, scales=scales, values=torch.linspace(-1, 1, 16))
@@ -64,7 +62,6 @@ def test_the_cpu_widens_each_weight_exactly(dtype, rounding):
 
 @pytest.mark.parametrize("is_coded", [False, True])
 def test_each_row_meets_its_own_experts(kernels, is_coded):
-    torch.manual_seed(0)
     matrices = [draw(Code.NIBBLE, offsets=True) for _ in range(5)]
     linears = [
         pack_coded([own], kernels) if is_coded else Dense().pack([own.dense()], kernels)

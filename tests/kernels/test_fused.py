@@ -13,7 +13,6 @@ from loraplex.kernels.tiling import LoraWeights, tile_adapter
 @pytest.mark.parametrize(("threads", "depth"), [(1, 130), (2, 130), (2, 2048), (7, 130), (64, 130)])
 @pytest.mark.parametrize("with_base_rows", [False, True])
 def test_cpu_project_is_right_and_ignores_neighbouring_rows(threads, depth, with_base_rows):
-    torch.manual_seed(0)
     kernels, page = CpuKernels(threads), PageShape(2, 2, 16, torch.float32)
     widths = (200, 40, 41) if depth < 1000 else (600, 40, 41)
     weight, bias = torch.randn(sum(widths), depth).bfloat16(), torch.randn(sum(widths))
